@@ -1,0 +1,113 @@
+//! The config file, as typed settings.
+
+pub mod duration;
+mod error;
+pub mod pcp_env;
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use serde::Deserialize;
+
+use crate::source::{gpu, jetson, jobs, perf};
+use crate::text;
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    pub perf: perf::Settings,
+    pub gpu: gpu::Settings,
+    pub jetson: jetson::Settings,
+    pub jobs: jobs::Settings,
+    pub lock: LockSettings,
+    pub perfevent: Option<perf::PerfeventSettings>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct LockSettings {
+    path: Option<LockPath>,
+    also: Vec<LockPath>,
+    pub keep_energy: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(try_from = "PathBuf")]
+struct LockPath(PathBuf);
+
+impl TryFrom<PathBuf> for LockPath {
+    type Error = String;
+
+    fn try_from(path: PathBuf) -> Result<Self, String> {
+        if path.is_absolute() && path.file_name().is_some() {
+            Ok(Self(path))
+        } else {
+            Err(format!("a lockfile needs an absolute path, not {path:?}"))
+        }
+    }
+}
+
+impl Config {
+    /// Every lockfile to honour, the main one first.
+    pub fn lockfiles(&self) -> Vec<PathBuf> {
+        let of_agent = |agent: &str| pcp_env::pmdas_dir().join(agent).join("perflock");
+        let main = self.lock.path.clone().map_or_else(|| of_agent("hwperf"), |path| path.0);
+        let inherited = self.perfevent.as_ref().map(|_| of_agent("perfevent"));
+        let mut paths = vec![main];
+        for path in self.lock.also.iter().map(|path| path.0.clone()).chain(inherited) {
+            if !paths.contains(&path) {
+                paths.push(path);
+            }
+        }
+        paths
+    }
+
+    /// The error is one line: `FILE:LINE: cause`.
+    pub fn parse(text: &str, file: &Path) -> Result<Self, String> {
+        toml::from_str(text).map_err(|cause| error::describe(&cause, text, file))
+    }
+}
+
+/// Where the config is. Only the default file may be missing, which counts as empty.
+#[derive(Clone, Debug)]
+pub struct ConfigFile {
+    pub path: PathBuf,
+    required: bool,
+}
+
+impl ConfigFile {
+    pub fn new(given: Option<PathBuf>) -> Self {
+        let required = given.is_some();
+        let path = given.unwrap_or_else(|| pcp_env::sysconf_dir().join("hwperf/hwperf.toml"));
+        Self { path, required }
+    }
+
+    pub fn load(&self) -> Result<Config, String> {
+        match text::read_file(&self.path) {
+            Ok(text) => Config::parse(&text, &self.path),
+            Err(error) if error.kind() == io::ErrorKind::NotFound && !self.required => {
+                Ok(Config::default())
+            }
+            Err(error) => Err(self.describe(&error)),
+        }
+    }
+
+    /// As [`Self::load`], for the agent: whoever can write the config commands its privilege.
+    pub fn load_trusted(&self) -> Result<Config, String> {
+        match crate::trust::check(&self.path) {
+            Err(error) if error.kind() != io::ErrorKind::NotFound => Err(self.describe(&error)),
+            _ => self.load(),
+        }
+    }
+
+    fn describe(&self, error: &io::Error) -> String {
+        text::printable(&format!("{}: {error}", self.path.display())).into_owned()
+    }
+}
+
+#[cfg(any(test, fuzzing))]
+pub fn fuzz(data: &[u8]) {
+    if let Err(message) = Config::parse(&text::decode(data), Path::new("f")) {
+        assert!(message.starts_with("f:") && !message.contains(char::is_control), "{message}");
+    }
+}

@@ -1,0 +1,150 @@
+//! The vocabulary that sources and the PCP layer share. No I/O.
+//!
+//! Identifiers are kept in archives for years, so these ranges never move:
+//!
+//! | Owner | PMID clusters | Instance domains |
+//! |---|---|---|
+//! | agent and lock | 0, 1 | 0, 1, 64 |
+//! | perf | 2, 3, 5 | 2 to 15 |
+//! | jobs | 4 | 65 to 79 |
+//! | Jetson | 16 to 31 | 16 to 31 |
+//! | GPU | 64 to 1023 | 32 to 63 |
+//! | `hwperf.event`, hashed | 1024 to 3071 | |
+//! | `perfevent`, hashed | 3072 to 4094 | 2^20 and up |
+
+mod unit;
+mod value;
+
+use std::borrow::Cow;
+
+pub use unit::Unit;
+pub use value::{Value, Values};
+
+/// A PMID without its domain.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct MetricId(u32);
+
+impl MetricId {
+    pub const fn new(cluster: u32, item: u32) -> Self {
+        assert!(cluster < 1 << 12 && item < 1 << 10);
+        Self(cluster << 10 | item)
+    }
+
+    /// Takes cluster and item from the low 22 bits, as a PMID holds them.
+    pub const fn from_bits(bits: u32) -> Self {
+        Self(bits & ((1 << 22) - 1))
+    }
+
+    pub const fn bits(self) -> u32 {
+        self.0
+    }
+
+    pub const fn cluster(self) -> u32 {
+        self.0 >> 10
+    }
+
+    pub const fn item(self) -> u32 {
+        self.0 & 1023
+    }
+}
+
+/// The serial number of an instance domain.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Indom(pub u32);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Type {
+    I32,
+    U32,
+    I64,
+    U64,
+    Double,
+    String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Semantics {
+    Counter,
+    Instant,
+    Discrete,
+}
+
+pub type Text = Cow<'static, str>;
+
+/// Names are `[a-z][a-z0-9_]*`. Values may hold users' text: the PCP layer makes them safe.
+pub type Labels = Vec<(Text, serde_json::Value)>;
+
+/// A metric's name, descriptor and help.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Metric {
+    pub id: MetricId,
+    /// The whole name, such as `hwperf.cpu.cycles`.
+    pub name: Text,
+    pub ty: Type,
+    pub semantics: Semantics,
+    pub unit: Unit,
+    pub indom: Option<Indom>,
+    pub summary: Text,
+    pub help: Text,
+    pub labels: Labels,
+}
+
+impl Metric {
+    /// A metric with one value and no help; add those with [`Self::over`] and [`Self::help`].
+    pub fn new(
+        id: MetricId,
+        name: impl Into<Text>,
+        ty: Type,
+        semantics: Semantics,
+        unit: Unit,
+    ) -> Self {
+        Self {
+            id,
+            name: name.into(),
+            ty,
+            semantics,
+            unit,
+            indom: None,
+            summary: Text::default(),
+            help: Text::default(),
+            labels: Labels::new(),
+        }
+    }
+
+    pub fn over(mut self, indom: Indom) -> Self {
+        self.indom = Some(indom);
+        self
+    }
+
+    pub fn help(mut self, summary: impl Into<Text>, help: impl Into<Text>) -> Self {
+        self.summary = summary.into();
+        self.help = help.into();
+        self
+    }
+
+    pub fn label(mut self, name: impl Into<Text>, value: impl Into<serde_json::Value>) -> Self {
+        self.labels.push((name.into(), value.into()));
+        self
+    }
+}
+
+/// A member of an instance domain.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Instance {
+    /// Below 2^31. pmlogger notices a new id but not a new name, so do not reuse one soon.
+    pub id: u32,
+    /// Unique within the domain up to its first space, as PCP requires.
+    pub name: String,
+    pub labels: Labels,
+}
+
+impl Instance {
+    pub fn new(id: u32, name: impl Into<String>) -> Self {
+        Self { id, name: name.into(), labels: Labels::new() }
+    }
+
+    pub fn label(mut self, name: impl Into<Text>, value: impl Into<serde_json::Value>) -> Self {
+        self.labels.push((name.into(), value.into()));
+        self
+    }
+}

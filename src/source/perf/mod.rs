@@ -1,0 +1,65 @@
+//! Core and uncore counters, through perf_event_open.
+
+use super::*;
+
+#[derive(Clone, Debug, Default, PartialEq, serde::Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Settings {}
+
+pub fn fixed_metrics() -> Vec<Metric> {
+    Vec::new()
+}
+
+pub fn capabilities(_sysroot: &Sysroot) -> Vec<caps::Capability> {
+    Vec::new()
+}
+
+pub fn check(
+    _settings: &Settings,
+    _perfevent: Option<&PerfeventSettings>,
+    _sysroot: &Sysroot,
+) -> Report {
+    Report::default()
+}
+
+pub struct Perf;
+
+impl Perf {
+    pub fn new(_context: Context) -> Self {
+        Self
+    }
+
+    pub fn configure(
+        &mut self,
+        _settings: &Settings,
+        _perfevent: Option<&PerfeventSettings>,
+        _keep_energy: bool,
+    ) {
+    }
+}
+
+impl Source for Perf {
+    fn revision(&self) -> Revision {
+        Revision::default()
+    }
+
+    fn instances(&mut self, _indom: Indom) -> Vec<Instance> {
+        Vec::new()
+    }
+
+    fn read(&mut self, _id: MetricId, _fetch: &Fetch, _out: &mut Values) {}
+
+    fn health(&self) -> Health {
+        Health::new(State::Off, "not built yet")
+    }
+}
+
+/// The `[perfevent]` section.
+#[derive(Clone, Debug, Default, PartialEq, serde::Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct PerfeventSettings {}
+
+/// This machine's events whose name holds `filter`, for `hwperf list`.
+pub fn list(_filter: Option<&str>, _sysroot: &Sysroot) -> Report {
+    Report::default()
+}

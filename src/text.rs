@@ -1,0 +1,95 @@
+//! Text that comes from users: decoding it, showing it and suggesting corrections.
+
+use std::borrow::Cow;
+use std::fs::OpenOptions;
+use std::io::{self, Read};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+
+/// The size limit of every file that users write.
+pub const MAX_FILE_BYTES: u64 = 4 << 20;
+
+/// Reads a file as editors save it: UTF-8 or UTF-16, with or without a BOM, with any line ends.
+pub fn read_file(path: &Path) -> io::Result<String> {
+    // Without O_NONBLOCK, opening a FIFO would wait for a writer.
+    let file = OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
+    let mut bytes = Vec::new();
+    file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
+    if bytes.len() as u64 > MAX_FILE_BYTES {
+        return Err(io::Error::other(format!("larger than {} MiB", MAX_FILE_BYTES >> 20)));
+    }
+    Ok(decode(&bytes))
+}
+
+/// Bytes that are not valid text become U+FFFD, which is harmless in a comment.
+pub fn decode(bytes: &[u8]) -> String {
+    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
+        let units: Vec<u16> = bytes.as_chunks().0.iter().copied().map(unit).collect();
+        Cow::Owned(String::from_utf16_lossy(&units))
+    };
+    let text = match bytes {
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
+        _ => String::from_utf8_lossy(bytes),
+    };
+    text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n")
+}
+
+/// Escapes whatever could end a line, steer a terminal or reorder the text around it.
+pub fn printable(text: &str) -> Cow<'_, str> {
+    let is_unsafe =
+        |c: char| c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    if !text.contains(is_unsafe) {
+        return Cow::Borrowed(text);
+    }
+    let mut shown = String::with_capacity(text.len() + 8);
+    for c in text.chars() {
+        if is_unsafe(c) { shown.extend(c.escape_default()) } else { shown.push(c) }
+    }
+    Cow::Owned(shown)
+}
+
+/// Cuts text to `limit` characters, marking the cut.
+pub fn shorten(text: &str, limit: usize) -> Cow<'_, str> {
+    match text.char_indices().nth(limit) {
+        Some((end, _)) => Cow::Owned(format!("{}...", &text[..end])),
+        None => Cow::Borrowed(text),
+    }
+}
+
+/// The candidate that `word` is most likely a misspelling of.
+pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let word = shorten(word, 100).to_lowercase();
+    let likeness = |name: &str| strsim::normalized_damerau_levenshtein(&word, &name.to_lowercase());
+    candidates
+        .into_iter()
+        .map(|name| (likeness(name), name))
+        .filter(|(likeness, _)| *likeness >= 0.5)
+        .max_by(|a, b| a.0.total_cmp(&b.0))
+        .map(|(_, name)| name)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn decodes_what_editors_save() {
+        assert_eq!(decode(b"\xef\xbb\xbfa\r\nb\rc"), "a\nb\nc");
+        assert_eq!(decode(b"\xff\xfea\0\r\0\n\0"), "a\n");
+        assert_eq!(decode(b"\xfe\xff\0a"), "a");
+        assert_eq!(decode(b"# caf\xe9"), "# caf\u{fffd}");
+    }
+
+    #[test]
+    fn escapes_only_what_is_unsafe() {
+        assert_eq!(printable("naïve \"job\""), "naïve \"job\"");
+        assert_eq!(printable("a\n\x1b[2J\u{202e}"), "a\\n\\u{1b}[2J\\u{202e}");
+    }
+
+    #[test]
+    fn suggests_only_near_words() {
+        assert_eq!(nearest("Presest", ["events", "presets"]), Some("presets"));
+        assert_eq!(nearest("zzz", ["events", "presets"]), None);
+    }
+}
