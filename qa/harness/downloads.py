@@ -1,0 +1,73 @@
+"""What the tests download, kept outside the checkout and shared between runs."""
+
+import fcntl
+import hashlib
+import os
+import shutil
+import subprocess
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hwperf"
+
+
+class Unavailable(Exception):
+    """A tool or package that cannot be had on this machine."""
+
+
+def need(program: str) -> str:
+    path = shutil.which(program)
+    if path is None:
+        raise Unavailable(f"{program} is not installed")
+    return path
+
+
+def download(command: Sequence[str | Path]) -> None:
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    if done.returncode != 0:
+        raise Unavailable(f"{command[0]} failed: {done.stderr[-2000:]}")
+
+
+def cached(name: str, make: Callable[[Path], None]) -> Path:
+    """CACHE/name, which `make` creates the first time. An interrupted attempt is made again."""
+    CACHE.mkdir(parents=True, exist_ok=True)
+    path, complete = CACHE / name, CACHE / f"{name}.complete"
+    with open(CACHE / f"{name}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (complete.exists() and path.exists()):
+            complete.unlink(missing_ok=True)
+            shutil.rmtree(path, ignore_errors=True)
+            make(path)
+            complete.touch()
+    return path
+
+
+def debian_tree(suite: str, architecture: str, packages: Sequence[str]) -> Path:
+    """The packages and all they depend on, unpacked. None of their scripts is run."""
+
+    def unpack(tree: Path) -> None:
+        download(
+            [
+                need("mmdebstrap"),
+                "--variant=extract",
+                f"--mode={'root' if os.geteuid() == 0 else 'chrootless'}",
+                f"--architectures={architecture}",
+                f"--include={','.join(packages)}",
+                # An old release's index has expired, and its signature is still checked.
+                '--aptopt=Acquire::Check-Valid-Until "false"',
+                suite,
+                tree,
+            ]
+        )
+        for unused in ("lib/modules", "usr/share/doc", "usr/share/locale", "usr/share/man"):
+            shutil.rmtree(tree / unused, ignore_errors=True)
+        # A linker that is given the tree as its sysroot would follow these out of it.
+        for link in (tree / "usr/lib").glob("*-linux-gnu/*.so"):
+            if link.is_symlink() and (target := link.readlink()).is_absolute():
+                link.unlink()
+                link.symlink_to(os.path.relpath(tree / target.relative_to("/"), link.parent))
+        if not (tree / "usr/bin/awk").is_symlink():
+            (tree / "usr/bin/awk").symlink_to("gawk")
+
+    digest = hashlib.sha256(" ".join(packages).encode()).hexdigest()[:8]
+    return cached(f"{suite}-{architecture}-{digest}", unpack)
