@@ -1,5 +1,8 @@
 //! NVIDIA GPUs, through DCGM or NVML.
 
+mod library;
+pub mod nvml;
+
 use super::*;
 
 #[derive(Clone, Debug, Default, PartialEq, serde::Deserialize)]

@@ -1,0 +1,54 @@
+/* A simulated nv-hostengine: only something to connect to, and to kill.
+ *
+ * It listens on a unix socket (-d PATH) or on loopback (-p PORT, where 0 picks one and prints it).
+ * The answers come from dcgm.c, inside the client.
+ */
+#include <arpa/inet.h>
+#include <poll.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+static int listen_on(const char *option, const char *place)
+{
+    struct sockaddr_un path = { .sun_family = AF_UNIX };
+    struct sockaddr_in port = { AF_INET, htons(atoi(place)), { htonl(INADDR_LOOPBACK) }, { 0 } };
+    int is_unix = !strcmp(option, "-d"), yes = 1;
+    struct sockaddr *address = is_unix ? (void *)&path : (void *)&port;
+    socklen_t size = is_unix ? sizeof path : sizeof port;
+    int fd = socket(address->sa_family, SOCK_STREAM, 0);
+
+    snprintf(path.sun_path, sizeof path.sun_path, "%s", place);
+    if (is_unix)
+        unlink(place);
+    setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &yes, sizeof yes);
+    if (bind(fd, address, size) || listen(fd, 64) || getsockname(fd, address, &size)) {
+        perror(place);
+        exit(1);
+    }
+    printf("%d\n", is_unix ? 0 : ntohs(port.sin_port));
+    fflush(stdout);
+    return fd;
+}
+
+int main(int argc, char **argv)
+{
+    struct pollfd fds[64];
+    int count = 0;
+
+    for (int n = 1; n + 1 < argc; n++)
+        if (!count && (!strcmp(argv[n], "-d") || !strcmp(argv[n], "-p")))
+            fds[count++] = (struct pollfd){ listen_on(argv[n], argv[n + 1]), POLLIN, 0 };
+    while (count && poll(fds, count, -1) > 0) {
+        for (int n = count - 1; n > 0; n--)
+            if (fds[n].revents) {
+                close(fds[n].fd);
+                fds[n] = fds[--count];
+            }
+        if (fds[0].revents && count < 64)
+            fds[count++] = (struct pollfd){ accept(fds[0].fd, NULL, NULL), POLLIN, 0 };
+    }
+    return 1;
+}

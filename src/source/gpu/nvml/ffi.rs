@@ -1,0 +1,240 @@
+//! The part of NVML's C interface that we use.
+
+use std::mem::size_of;
+
+use crate::source::gpu::library::{self, Len, LoadError, bind};
+
+#[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
+#[error("{call}: {} ({code})", self.meaning())]
+pub struct Error {
+    pub call: &'static str,
+    pub code: i32,
+}
+
+impl Error {
+    pub const NOT_FOUND: i32 = 6;
+    pub const DRIVER_NOT_LOADED: i32 = 9;
+
+    /// Whether asking again would be of no use.
+    pub fn is_unsupported(self) -> bool {
+        matches!(self.code, 2 | 3 | 13 | 25)
+    }
+
+    pub fn is_lost(self) -> bool {
+        self.code == 15
+    }
+
+    fn meaning(self) -> &'static str {
+        match self.code {
+            3 => "not supported",
+            4 => "no permission",
+            Self::DRIVER_NOT_LOADED => "the driver is not loaded",
+            10 => "timed out",
+            13 => "the library lacks this function",
+            15 => "the GPU has fallen off the bus",
+            16 => "the GPU needs a reset",
+            17 => "blocked by the operating system",
+            18 => "library and driver differ in version",
+            _ => "failed",
+        }
+    }
+}
+
+/// A pointer that only NVML makes and follows.
+#[repr(transparent)]
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct Handle(usize);
+
+pub const fn version<T>(number: u32) -> u32 {
+    size_of::<T>() as u32 | number << 24
+}
+
+pub const TEXT: usize = 96;
+pub type Text = [u8; TEXT];
+pub const MAX_PROCESSES: usize = 1024;
+pub const MAX_PROCESS_SAMPLES: usize = 4096;
+pub const MASK_WORDS: usize = 16;
+
+#[repr(C)]
+#[derive(Default)]
+pub struct PciInfo {
+    legacy_bus_id: [u8; 16],
+    address: [u32; 3],
+    pub device_id: u32,
+    pub subsystem_id: u32,
+    pub bus_id: [u8; 32],
+}
+
+#[repr(C)]
+#[derive(Default)]
+pub struct Memory {
+    pub version: u32,
+    pub total: u64,
+    pub reserved: u64,
+    pub free: u64,
+    pub used: u64,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct ProcessInfo {
+    pub pid: u32,
+    pub memory: u64,
+    pub gpu_instance: u32,
+    pub compute_instance: u32,
+}
+
+/// A process's loads in percent, at a time in microseconds since 1970.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ProcessSample {
+    pub pid: u32,
+    pub timestamp: u64,
+    pub sm: u32,
+    pub memory: u32,
+    pub encoder: u32,
+    pub decoder: u32,
+}
+
+#[repr(C)]
+#[derive(Default)]
+pub struct FieldValue {
+    pub field: u32,
+    pub scope: u32,
+    pub times: [i64; 2],
+    pub kind: u32,
+    pub status: i32,
+    pub bytes: [u8; 8],
+}
+
+#[repr(C)]
+#[derive(Default)]
+pub struct Event {
+    pub device: Handle,
+    pub kind: u64,
+    pub data: u64,
+    instances: [u32; 2],
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct GpmMetric {
+    pub id: u32,
+    pub status: i32,
+    pub value: f64,
+    names: [usize; 3],
+}
+
+#[repr(C)]
+pub struct GpmQuery {
+    pub version: u32,
+    pub count: Len<1>,
+    pub samples: [Handle; 2],
+    /// As long as in the newest header, should a library touch more than `count`.
+    pub metrics: [GpmMetric; 333],
+}
+
+/// Whether licensing applies, a count, and three features of 70 words that begin with their code
+/// and their state.
+pub type Licences = [u32; 2 + 3 * 70];
+
+const _: () = assert!(size_of::<PciInfo>() == 68 && size_of::<Memory>() == 40);
+const _: () = assert!(size_of::<ProcessInfo>() == 24 && size_of::<ProcessSample>() == 32);
+const _: () = assert!(size_of::<FieldValue>() == 40 && size_of::<Event>() == 32);
+const _: () = assert!(size_of::<GpmMetric>() == 40);
+
+impl Api {
+    pub fn load(name: &str) -> Result<Self, LoadError> {
+        library::open(name).map(Self::bind)
+    }
+}
+
+bind! { Api, Error, missing = 13;
+    init = nvmlInit_v2();
+    shutdown = nvmlShutdown();
+    driver_version = nvmlSystemGetDriverVersion(text: &mut Text, length: Len<TEXT>);
+    nvml_version = nvmlSystemGetNVMLVersion(text: &mut Text, length: Len<TEXT>);
+    cuda_version = nvmlSystemGetCudaDriverVersion(version: &mut u32);
+    device_count = nvmlDeviceGetCount_v2(count: &mut u32);
+    device = nvmlDeviceGetHandleByIndex_v2(index: u32, device: &mut Handle);
+
+    name = nvmlDeviceGetName(device: Handle, text: &mut Text, length: Len<TEXT>);
+    uuid = nvmlDeviceGetUUID(device: Handle, text: &mut Text, length: Len<TEXT>);
+    serial = nvmlDeviceGetSerial(device: Handle, text: &mut Text, length: Len<TEXT>);
+    vbios = nvmlDeviceGetVbiosVersion(device: Handle, text: &mut Text, length: Len<TEXT>);
+    inforom_image = nvmlDeviceGetInforomImageVersion(device: Handle, text: &mut Text, length: Len<TEXT>);
+    inforom = nvmlDeviceGetInforomVersion(device: Handle, object: u32, text: &mut Text, length: Len<TEXT>);
+    inforom_checksum = nvmlDeviceGetInforomConfigurationChecksum(device: Handle, sum: &mut u32);
+    validate_inforom = nvmlDeviceValidateInforom(device: Handle);
+    brand = nvmlDeviceGetBrand(device: Handle, brand: &mut u32);
+    index = nvmlDeviceGetIndex(device: Handle, index: &mut u32);
+    minor = nvmlDeviceGetMinorNumber(device: Handle, minor: &mut u32);
+    pci = nvmlDeviceGetPciInfo_v3(device: Handle, info: &mut PciInfo);
+    capability = nvmlDeviceGetCudaComputeCapability(device: Handle, major: &mut u32, minor: &mut u32);
+    compute_mode = nvmlDeviceGetComputeMode(device: Handle, mode: &mut u32);
+    persistence = nvmlDeviceGetPersistenceMode(device: Handle, mode: &mut u32);
+    virtualization = nvmlDeviceGetVirtualizationMode(device: Handle, mode: &mut u32);
+    licences = nvmlDeviceGetGridLicensableFeatures_v4(device: Handle, licences: &mut Licences);
+
+    clock = nvmlDeviceGetClockInfo(device: Handle, clock: u32, megahertz: &mut u32);
+    max_clock = nvmlDeviceGetMaxClockInfo(device: Handle, clock: u32, megahertz: &mut u32);
+    application_clock = nvmlDeviceGetApplicationsClock(device: Handle, clock: u32, megahertz: &mut u32);
+    auto_boost = nvmlDeviceGetAutoBoostedClocksEnabled(device: Handle, now: &mut u32, default: &mut u32);
+    throttle_reasons = nvmlDeviceGetCurrentClocksThrottleReasons(device: Handle, bits: &mut u64);
+    pstate = nvmlDeviceGetPerformanceState(device: Handle, state: &mut u32);
+    temperature = nvmlDeviceGetTemperature(device: Handle, sensor: u32, celsius: &mut u32);
+    threshold = nvmlDeviceGetTemperatureThreshold(device: Handle, which: u32, celsius: &mut u32);
+    margin = nvmlDeviceGetMarginTemperature(device: Handle, version_and_celsius: &mut [u32; 2]);
+    fan = nvmlDeviceGetFanSpeed(device: Handle, percent: &mut u32);
+    power = nvmlDeviceGetPowerUsage(device: Handle, milliwatts: &mut u32);
+    power_limit = nvmlDeviceGetPowerManagementLimit(device: Handle, milliwatts: &mut u32);
+    power_range = nvmlDeviceGetPowerManagementLimitConstraints(device: Handle, min: &mut u32, max: &mut u32);
+    default_limit = nvmlDeviceGetPowerManagementDefaultLimit(device: Handle, milliwatts: &mut u32);
+    enforced_limit = nvmlDeviceGetEnforcedPowerLimit(device: Handle, milliwatts: &mut u32);
+
+    utilization = nvmlDeviceGetUtilizationRates(device: Handle, gpu_and_memory: &mut [u32; 2]);
+    encoder = nvmlDeviceGetEncoderUtilization(device: Handle, percent: &mut u32, period: &mut u32);
+    decoder = nvmlDeviceGetDecoderUtilization(device: Handle, percent: &mut u32, period: &mut u32);
+    memory = nvmlDeviceGetMemoryInfo_v2(device: Handle, memory: &mut Memory);
+    bar1 = nvmlDeviceGetBAR1MemoryInfo(device: Handle, total_free_used: &mut [u64; 3]);
+    memory_errors = nvmlDeviceGetMemoryErrorCounter(device: Handle, kind: u32, span: u32, place: u32, count: &mut u64);
+    spare_rows = nvmlDeviceGetRowRemapperHistogram(device: Handle, banks: &mut [u32; 5]);
+    field = nvmlDeviceGetFieldValues(device: Handle, count: Len<1>, value: &mut FieldValue);
+
+    pcie_throughput = nvmlDeviceGetPcieThroughput(device: Handle, direction: u32, kib: &mut u32);
+    pcie_replays = nvmlDeviceGetPcieReplayCounter(device: Handle, count: &mut u32);
+    max_generation = nvmlDeviceGetMaxPcieLinkGeneration(device: Handle, generation: &mut u32);
+    max_width = nvmlDeviceGetMaxPcieLinkWidth(device: Handle, lanes: &mut u32);
+    generation = nvmlDeviceGetCurrPcieLinkGeneration(device: Handle, generation: &mut u32);
+    width = nvmlDeviceGetCurrPcieLinkWidth(device: Handle, lanes: &mut u32);
+    link_state = nvmlDeviceGetNvLinkState(device: Handle, link: u32, is_active: &mut u32);
+    link_errors = nvmlDeviceGetNvLinkErrorCounter(device: Handle, link: u32, which: u32, count: &mut u64);
+    link_remote = nvmlDeviceGetNvLinkRemotePciInfo_v2(device: Handle, link: u32, info: &mut PciInfo);
+    link_remote_kind = nvmlDeviceGetNvLinkRemoteDeviceType(device: Handle, link: u32, kind: &mut u32);
+    ancestor = nvmlDeviceGetTopologyCommonAncestor(first: Handle, second: Handle, level: &mut u32);
+    cpu_affinity = nvmlDeviceGetCpuAffinity(device: Handle, words: Len<MASK_WORDS>, mask: &mut [u64; MASK_WORDS]);
+    memory_affinity = nvmlDeviceGetMemoryAffinity(device: Handle, words: Len<MASK_WORDS>, mask: &mut [u64; MASK_WORDS], scope: u32);
+
+    mig_mode = nvmlDeviceGetMigMode(device: Handle, now: &mut u32, next: &mut u32);
+    mig_capacity = nvmlDeviceGetMaxMigDeviceCount(device: Handle, count: &mut u32);
+    mig_device = nvmlDeviceGetMigDeviceHandleByIndex(device: Handle, index: u32, mig: &mut Handle);
+    gpu_instance = nvmlDeviceGetGpuInstanceId(mig: Handle, id: &mut u32);
+    compute_instance = nvmlDeviceGetComputeInstanceId(mig: Handle, id: &mut u32);
+
+    compute_processes = nvmlDeviceGetComputeRunningProcesses_v3(device: Handle, count: &mut Len<MAX_PROCESSES>, list: &mut [ProcessInfo; MAX_PROCESSES]);
+    graphics_processes = nvmlDeviceGetGraphicsRunningProcesses_v3(device: Handle, count: &mut Len<MAX_PROCESSES>, list: &mut [ProcessInfo; MAX_PROCESSES]);
+    mps_processes = nvmlDeviceGetMPSComputeRunningProcesses_v3(device: Handle, count: &mut Len<MAX_PROCESSES>, list: &mut [ProcessInfo; MAX_PROCESSES]);
+    process_samples = nvmlDeviceGetProcessUtilization(device: Handle, list: &mut [ProcessSample; MAX_PROCESS_SAMPLES], count: &mut Len<MAX_PROCESS_SAMPLES>, since: u64);
+
+    new_event_set = nvmlEventSetCreate(set: &mut Handle);
+    free_event_set = nvmlEventSetFree(set: Handle);
+    subscribe = nvmlDeviceRegisterEvents(device: Handle, kinds: u64, set: Handle);
+    next_event = nvmlEventSetWait_v2(set: Handle, event: &mut Event, timeout_ms: u32);
+
+    gpm_support = nvmlGpmQueryDeviceSupport(device: Handle, version_and_answer: &mut [u32; 2]);
+    new_gpm_sample = nvmlGpmSampleAlloc(sample: &mut Handle);
+    free_gpm_sample = nvmlGpmSampleFree(sample: Handle);
+    gpm_sample = nvmlGpmSampleGet(device: Handle, sample: Handle);
+    gpm_mig_sample = nvmlGpmMigSampleGet(device: Handle, gpu_instance: u32, sample: Handle);
+    gpm_metrics = nvmlGpmMetricsGet(query: &mut GpmQuery);
+}

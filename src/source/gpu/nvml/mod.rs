@@ -1,0 +1,147 @@
+//! NVML, loaded at run time. Any call may block, so it belongs on a worker.
+
+pub(super) mod ffi;
+
+use std::sync::Arc;
+
+use ffi::{Api, Handle};
+pub use ffi::{Error, ProcessSample};
+
+pub use super::library::LoadError;
+use super::library::{Len, c_text};
+
+pub const DEFAULT_LIBRARY: &str = "libnvidia-ml.so.1";
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// An initialised NVML. It is shut down when its last clone and its last [`Device`] are gone.
+#[derive(Clone)]
+pub struct Nvml(Arc<Initialised>);
+
+struct Initialised(Api);
+
+impl Drop for Initialised {
+    fn drop(&mut self) {
+        let _ = self.0.shutdown();
+    }
+}
+
+impl Nvml {
+    /// `library` is a path or a name to search for. `Missing` also stands for a missing driver.
+    pub fn open(library: &str) -> std::result::Result<Self, LoadError> {
+        let api = Api::load(library)?;
+        api.init().map_err(|error| match error.code {
+            Error::DRIVER_NOT_LOADED => LoadError::Missing("the NVIDIA driver".into()),
+            _ => LoadError::Unusable(error.to_string()),
+        })?;
+        Ok(Self(Arc::new(Initialised(api))))
+    }
+
+    pub fn device_count(&self) -> Result<u32> {
+        fill(|count| self.api().device_count(count))
+    }
+
+    pub fn device(&self, index: u32) -> Result<Device> {
+        let handle = fill(|handle| self.api().device(index, handle))?;
+        Ok(Device { nvml: self.clone(), handle })
+    }
+
+    pub(super) fn api(&self) -> &Api {
+        &self.0.0
+    }
+}
+
+/// A GPU, or a MIG compute instance.
+#[derive(Clone)]
+pub struct Device {
+    nvml: Nvml,
+    pub(super) handle: Handle,
+}
+
+/// In percent.
+#[derive(Clone, Copy, Debug)]
+pub struct Utilization {
+    pub gpu: u32,
+    pub memory: u32,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Process {
+    pub pid: u32,
+    /// In bytes.
+    pub memory: Option<u64>,
+    /// The ids of its MIG GPU instance and compute instance.
+    pub mig: Option<(u32, u32)>,
+}
+
+impl Device {
+    pub fn name(&self) -> Result<String> {
+        text(|text, length| self.api().name(self.handle, text, length))
+    }
+
+    pub fn uuid(&self) -> Result<String> {
+        text(|text, length| self.api().uuid(self.handle, text, length))
+    }
+
+    pub fn utilization(&self) -> Result<Utilization> {
+        let [gpu, memory] = fill(|rates| self.api().utilization(self.handle, rates))?;
+        Ok(Utilization { gpu, memory })
+    }
+
+    /// The compute, graphics and MPS processes, each once, by pid.
+    pub fn processes(&self) -> Result<Vec<Process>> {
+        let mut list = [ffi::ProcessInfo::default(); ffi::MAX_PROCESSES];
+        let mut processes = Vec::new();
+        let calls = [Api::compute_processes, Api::graphics_processes, Api::mps_processes];
+        for (index, call) in calls.into_iter().enumerate() {
+            let mut count = Len::FULL;
+            match call(self.api(), self.handle, &mut count, &mut list) {
+                Err(error) if index > 0 && error.is_unsupported() => continue,
+                outcome => outcome?,
+            }
+            processes.extend(list[..count.get()].iter().map(|info| {
+                Process {
+                    pid: info.pid,
+                    memory: (info.memory != u64::MAX).then_some(info.memory),
+                    mig: (info.gpu_instance != u32::MAX)
+                        .then_some((info.gpu_instance, info.compute_instance)),
+                }
+            }));
+        }
+        processes.sort_by_key(|process| process.pid);
+        processes.dedup_by_key(|process| process.pid);
+        Ok(processes)
+    }
+
+    /// The samples after `since`, in microseconds since 1970. An idle process has none.
+    pub fn process_samples(&self, since: u64) -> Result<Vec<ProcessSample>> {
+        let mut list = [ProcessSample::default(); ffi::MAX_PROCESS_SAMPLES];
+        let mut count = Len::FULL;
+        match self.api().process_samples(self.handle, &mut list, &mut count, since) {
+            Err(error) if error.code == Error::NOT_FOUND => Ok(Vec::new()),
+            outcome => outcome.map(|()| list[..count.get()].to_vec()),
+        }
+    }
+
+    pub(super) fn mig_device(&self, index: u32) -> Result<Self> {
+        let handle = fill(|mig| self.api().mig_device(self.handle, index, mig))?;
+        Ok(Self { nvml: self.nvml.clone(), handle })
+    }
+
+    pub(super) fn api(&self) -> &Api {
+        self.nvml.api()
+    }
+}
+
+/// The result of a call that writes it through a reference.
+pub(super) fn fill<T: Default>(call: impl FnOnce(&mut T) -> Result<()>) -> Result<T> {
+    let mut value = T::default();
+    call(&mut value).map(|()| value)
+}
+
+pub(super) fn text(
+    call: impl FnOnce(&mut ffi::Text, Len<{ ffi::TEXT }>) -> Result<()>,
+) -> Result<String> {
+    let mut buffer = [0; ffi::TEXT];
+    call(&mut buffer, Len::FULL).map(|()| c_text(&buffer))
+}
