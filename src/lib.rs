@@ -1,19 +1,22 @@
 //! The code behind `pmdahwperf` and `hwperf`. See `docs/architecture.md`.
 #![allow(dead_code)]
 
+mod agent;
+mod bell;
+mod budget;
+mod cli;
 mod config;
 mod ids;
 mod lock;
 mod metric;
+mod pcp;
 mod source;
 mod sysroot;
 mod text;
 mod trust;
+mod vital;
 
-pub fn agent_main() -> std::process::ExitCode {
-    std::process::ExitCode::FAILURE
-}
-
-pub fn tool_main() -> std::process::ExitCode {
-    std::process::ExitCode::FAILURE
-}
+/// The whole of `pmdahwperf`. The program that calls it links `libpcp_pmda`.
+pub use agent::daemon::main as agent_main;
+/// The whole of `hwperf`.
+pub use cli::main as tool_main;

@@ -4,9 +4,12 @@ use std::fs::{self, Metadata};
 use std::io;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Component, Path, PathBuf};
+use std::sync::atomic::{AtomicU32, Ordering};
 
 /// The kernel's own limit on symbolic links in one path.
 const MAX_LINKS: usize = 40;
+
+static NEXT_USER: AtomicU32 = AtomicU32::new(0);
 
 /// Succeeds if only root and this process's user can change what `path` is or holds.
 ///
@@ -16,8 +19,13 @@ pub fn check(path: &Path) -> io::Result<()> {
     walk(&mut PathBuf::new(), &std::path::absolute(path)?, &mut links_left)
 }
 
+/// Trusts the user that this process is about to become.
+pub fn will_run_as(uid: u32) {
+    NEXT_USER.store(uid, Ordering::Relaxed);
+}
+
 pub fn is_trusted_user(uid: u32) -> bool {
-    uid == 0 || uid == nix::unistd::geteuid().as_raw()
+    uid == 0 || uid == NEXT_USER.load(Ordering::Relaxed) || uid == nix::unistd::geteuid().as_raw()
 }
 
 /// Follows `path` from `reached` as the kernel would, checking every step on the way.

@@ -3,6 +3,7 @@
 pub mod duration;
 mod error;
 pub mod pcp_env;
+pub mod watch;
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -92,12 +93,37 @@ impl ConfigFile {
         }
     }
 
+    /// Reads no more than it must, so that an admin's slip elsewhere in the file fails no job.
+    pub fn main_lockfile(&self) -> Result<PathBuf, String> {
+        let path = match text::read_file(&self.path) {
+            Ok(text) => {
+                let (table, errors) = toml::de::DeTable::parse_recoverable(&text);
+                let path = table.get_ref().get("lock").and_then(|lock| lock.get_ref().get("path"));
+                match (path.and_then(|path| path.get_ref().as_str()), errors.first()) {
+                    (None, Some(cause)) if self.required => {
+                        return Err(error::describe(cause, &text, &self.path));
+                    }
+                    (path, _) => path.and_then(|path| LockPath::try_from(PathBuf::from(path)).ok()),
+                }
+            }
+            Err(error) if self.required => return Err(self.describe(&error)),
+            Err(_) => None,
+        };
+        let lock = LockSettings { path, ..LockSettings::default() };
+        Ok(Config { lock, ..Config::default() }.lockfiles().remove(0))
+    }
+
     /// As [`Self::load`], for the agent: whoever can write the config commands its privilege.
     pub fn load_trusted(&self) -> Result<Config, String> {
         match crate::trust::check(&self.path) {
             Err(error) if error.kind() != io::ErrorKind::NotFound => Err(self.describe(&error)),
             _ => self.load(),
         }
+    }
+
+    /// As [`Self::load_trusted`], but a file that has gone is an error, not an empty config.
+    pub fn reload(&self) -> Result<Config, String> {
+        Self { path: self.path.clone(), required: true }.load_trusted()
     }
 
     fn describe(&self, error: &io::Error) -> String {

@@ -12,11 +12,13 @@
 //! | `hwperf.event`, hashed | 1024 to 3071 | |
 //! | `perfevent`, hashed | 3072 to 4094 | 2^20 and up |
 
+mod catalog;
 mod unit;
 mod value;
 
 use std::borrow::Cow;
 
+pub use catalog::{Catalog, DYNAMIC_SUBTREES, Entry};
 pub use unit::Unit;
 pub use value::{Value, Values};
 

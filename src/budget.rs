@@ -1,0 +1,46 @@
+//! Limits how often something happens in the long run, while letting a burst through.
+
+use std::time::{Duration, Instant};
+
+pub struct Budget {
+    burst: Duration,
+    paid_until: Instant,
+}
+
+impl Budget {
+    /// `burst` is how far spending may run ahead of the clock.
+    pub fn new(burst: Duration) -> Self {
+        Self { burst, paid_until: Instant::now() }
+    }
+
+    pub fn spend(&mut self, now: Instant, cost: Duration) {
+        self.paid_until = self.paid_until.max(now) + cost;
+    }
+
+    /// When spending may go on: `now` if it may at once.
+    pub fn ready_at(&self, now: Instant) -> Instant {
+        now + self.paid_until.saturating_duration_since(now + self.burst)
+    }
+
+    pub fn is_ready(&self, now: Instant) -> bool {
+        self.ready_at(now) == now
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn lets_a_burst_through_and_then_keeps_the_rate() {
+        let mut budget = Budget::new(Duration::from_secs(5));
+        let start = Instant::now();
+        let mut times = Vec::new();
+        for _ in 0..8 {
+            let now = budget.ready_at(start);
+            budget.spend(now, Duration::from_secs(1));
+            times.push((now - start).as_secs());
+        }
+        assert_eq!(times, [0, 0, 0, 0, 0, 0, 1, 2]);
+    }
+}

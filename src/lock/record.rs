@@ -1,0 +1,59 @@
+//! What the watcher tells the rest of the agent.
+
+use std::fs::File;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::holders::Holder;
+use super::{Kind, Kinds};
+
+#[derive(Default)]
+pub struct Record {
+    tallies: [Tally; 2],
+    pub holders: Vec<Holder>,
+    /// What keeps the lock from working as it should, or empty.
+    pub problem: String,
+    /// The main agent file, which `hwperf status` reads.
+    pub status_file: Option<Arc<File>>,
+}
+
+#[derive(Default)]
+struct Tally {
+    count: u64,
+    finished: Duration,
+    since: Option<Instant>,
+}
+
+impl Record {
+    pub fn held(&self) -> Kinds {
+        let [cpu, gpu] = self.tallies.each_ref().map(|tally| tally.since.is_some());
+        Kinds { cpu, gpu }
+    }
+
+    pub fn count(&self, kind: Kind) -> u64 {
+        self.tallies[kind as usize].count
+    }
+
+    pub fn time(&self, kind: Kind) -> Duration {
+        self.tallies[kind as usize].finished + self.duration(kind).unwrap_or_default()
+    }
+
+    /// The length of the hand-over under way.
+    pub fn duration(&self, kind: Kind) -> Option<Duration> {
+        self.tallies[kind as usize].since.map(|since| since.elapsed())
+    }
+
+    pub(super) fn begin(&mut self, kind: Kind) {
+        let tally = &mut self.tallies[kind as usize];
+        tally.count += 1;
+        tally.since = Some(Instant::now());
+    }
+
+    /// Returns how long the hand-over lasted, if there was one.
+    pub(super) fn end(&mut self, kind: Kind) -> Option<Duration> {
+        let tally = &mut self.tallies[kind as usize];
+        let lasted = tally.since.take()?.elapsed();
+        tally.finished += lasted;
+        Some(lasted)
+    }
+}

@@ -1,0 +1,335 @@
+//! libpcp_pmda's callbacks. The library calls them one at a time, on the thread of its main
+//! loop, with pointers that are valid for the call; every `unsafe` block here rests on that.
+
+use std::cell::RefCell;
+use std::ffi::{CStr, CString, c_char, c_int};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use super::reply::Reply;
+use super::{handed_over, sys};
+use crate::metric::{Indom, Instance, Metric, MetricId, Semantics, Type, Values};
+use crate::pcp::Provider;
+use crate::text::printable;
+
+const NO_INDOM: sys::pmInDom = u32::MAX;
+const NO_INSTANCE: c_int = -1;
+
+struct Server {
+    provider: Box<dyn Provider>,
+    /// The domain, where PMIDs and instance domains keep it.
+    domain_bits: u32,
+    /// `PMCD_*_CHANGE` flags for the next fetch to carry.
+    changes: c_int,
+    values: Values,
+    reply: Reply,
+    /// The library borrows help text, so the last one is kept here.
+    text: CString,
+}
+
+/// A count or 0, or else a PCP error code.
+type Answer = Result<c_int, c_int>;
+
+thread_local! {
+    static SERVER: RefCell<Option<Server>> = const { RefCell::new(None) };
+}
+
+pub fn answer_from(provider: Box<dyn Provider>, domain: u32) {
+    SERVER.set(Some(Server {
+        provider,
+        domain_bits: domain << 22,
+        // Clients may remember an earlier agent, with another config.
+        changes: sys::PMCD_NAMES_CHANGE,
+        values: Values::default(),
+        reply: Reply::default(),
+        text: CString::default(),
+    }));
+}
+
+/// # Safety
+/// `dispatch` has been set up for interface 7.
+pub unsafe fn install(dispatch: *mut sys::pmdaInterface) {
+    // SAFETY: as the caller promises.
+    unsafe {
+        let table = &mut (*dispatch).version.seven;
+        table.fetch = Some(fetch);
+        table.desc = Some(describe);
+        table.instance = Some(instance);
+        table.text = Some(text);
+        table.store = Some(refuse_store);
+        table.pmid = Some(look_up_name);
+        table.name = Some(look_up_id);
+        table.children = Some(children);
+        table.label = Some(label);
+        sys::pmdaSetResultCallBack(dispatch, Some(keep_result));
+        sys::pmdaSetEndContextCallBack(dispatch, Some(client_closed));
+    }
+}
+
+/// Runs one request. A panic becomes an error, and never crosses into C.
+fn answer(request: impl FnOnce(&mut Server) -> Answer) -> c_int {
+    let outcome = catch_unwind(AssertUnwindSafe(|| {
+        SERVER.with_borrow_mut(|server| {
+            let server = server.as_mut().ok_or(sys::PM_ERR_GENERIC)?;
+            let changes = server.provider.refresh();
+            server.changes |= c_int::from(changes.names) * sys::PMCD_NAMES_CHANGE;
+            server.changes |= c_int::from(changes.labels) * sys::PMCD_LABEL_CHANGE;
+            request(server)
+        })
+    }));
+    match outcome {
+        Ok(Ok(status) | Err(status)) => status,
+        Err(_) => sys::PM_ERR_GENERIC,
+    }
+}
+
+impl Server {
+    fn metric(&self, pmid: sys::pmID) -> Result<&Metric, c_int> {
+        let entry = self.provider.catalog().get(MetricId::from_bits(pmid));
+        entry.map(|entry| &entry.metric).ok_or(sys::PM_ERR_PMID)
+    }
+
+    fn instances(&self, indom: sys::pmInDom) -> Result<Vec<Instance>, c_int> {
+        self.provider.instances(Indom(indom ^ self.domain_bits)).ok_or(sys::PM_ERR_INDOM)
+    }
+
+    fn indom_of(&self, metric: &Metric) -> sys::pmInDom {
+        metric.indom.map_or(NO_INDOM, |indom| self.domain_bits | indom.0)
+    }
+}
+
+unsafe extern "C" fn fetch(
+    count: c_int,
+    pmids: *mut sys::pmID,
+    result: *mut *mut sys::hwperf_result,
+    ext: *mut sys::pmdaExt,
+) -> c_int {
+    // SAFETY: see the top of the file.
+    let (pmids, ext, result) = unsafe { (c_slice(pmids, count), &*ext, &mut *result) };
+    answer(|server| {
+        server.provider.begin_fetch(Some(ext.e_context));
+        server.reply.clear();
+        for &pmid in pmids {
+            // A metric that has left the config is no value to the loggers that still ask.
+            server.values.clear();
+            let Some(entry) = server.provider.catalog().get(MetricId::from_bits(pmid)) else {
+                server.reply.add(pmid, Type::U32, [].iter());
+                continue;
+            };
+            server.provider.read(entry, &mut server.values);
+            // SAFETY: the library keeps the profile until it is sent the next one.
+            let (by_default, exceptions) =
+                unsafe { selection(ext.e_prof, server.indom_of(&entry.metric)) };
+            let wanted = server.values.iter();
+            let wanted =
+                wanted.filter(|(id, _)| by_default != exceptions.contains(&(*id as c_int)));
+            server.reply.add(pmid, entry.metric.ty, wanted);
+        }
+        *result = server.reply.finish(std::mem::take(&mut server.changes));
+        Ok(0)
+    })
+}
+
+/// Whether the client wants a domain's instances by default, and the exceptions.
+unsafe fn selection<'a>(profile: *const sys::pmProfile, indom: u32) -> (bool, &'a [c_int]) {
+    // SAFETY: `profile` is null or whole, as are the arrays in it.
+    unsafe {
+        let Some(profile) = profile.as_ref().filter(|_| indom != NO_INDOM) else {
+            return (true, &[]);
+        };
+        let domains = c_slice(profile.profile, profile.profile_len);
+        match domains.iter().find(|domain| domain.indom == indom) {
+            Some(own) => {
+                (own.state == sys::PM_PROFILE_INCLUDE, c_slice(own.instances, own.instances_len))
+            }
+            None => (profile.state == sys::PM_PROFILE_INCLUDE, &[]),
+        }
+    }
+}
+
+unsafe fn c_slice<'a, T>(start: *const T, length: c_int) -> &'a [T] {
+    if start.is_null() || length <= 0 {
+        return &[];
+    }
+    // SAFETY: the caller passes an array with its length.
+    unsafe { std::slice::from_raw_parts(start, length as usize) }
+}
+
+/// The reply's buffer is ours and is reused, so the library must not free it.
+unsafe extern "C" fn keep_result(_: *mut sys::hwperf_result) {}
+
+unsafe extern "C" fn refuse_store(_: *mut sys::hwperf_result, _: *mut sys::pmdaExt) -> c_int {
+    sys::PM_ERR_PERMISSION
+}
+
+unsafe extern "C" fn client_closed(client: c_int) {
+    answer(|server| {
+        server.provider.client_closed(client);
+        Ok(0)
+    });
+}
+
+pub fn type_code(ty: Type) -> c_int {
+    match ty {
+        Type::I32 => sys::PM_TYPE_32,
+        Type::U32 => sys::PM_TYPE_U32,
+        Type::I64 => sys::PM_TYPE_64,
+        Type::U64 => sys::PM_TYPE_U64,
+        Type::Double => sys::PM_TYPE_DOUBLE,
+        Type::String => sys::PM_TYPE_STRING,
+    }
+}
+
+unsafe extern "C" fn describe(pmid: u32, out: *mut sys::pmDesc, _: *mut sys::pmdaExt) -> c_int {
+    answer(|server| {
+        let metric = server.metric(pmid)?;
+        let sem = match metric.semantics {
+            Semantics::Counter => sys::PM_SEM_COUNTER,
+            Semantics::Instant => sys::PM_SEM_INSTANT,
+            Semantics::Discrete => sys::PM_SEM_DISCRETE,
+        };
+        let (type_, indom) = (type_code(metric.ty), server.indom_of(metric));
+        // SAFETY: pmUnits is one word of bit fields, some of which older headers do not name.
+        unsafe {
+            let units = std::mem::transmute::<u32, sys::pmUnits>(metric.unit.word());
+            out.write(sys::pmDesc { pmid, type_, indom, sem, units });
+        }
+        Ok(0)
+    })
+}
+
+unsafe extern "C" fn instance(
+    indom: sys::pmInDom,
+    id: c_int,
+    name: *mut c_char,
+    out: *mut *mut sys::pmInResult,
+    _: *mut sys::pmdaExt,
+) -> c_int {
+    // SAFETY: see the top of the file.
+    let (name, out) = unsafe { (name.as_ref().map(|_| CStr::from_ptr(name)), &mut *out) };
+    answer(|server| {
+        let all = server.instances(indom)?;
+        let all: Vec<_> = all.iter().map(|i| (i.id as c_int, printable(&i.name))).collect();
+        let found = match name.map(CStr::to_string_lossy) {
+            // PCP lets a name be cut short at its first space.
+            Some(name) => all.iter().find(|i| i.1 == name || i.1.split(' ').next() == Some(&name)),
+            None if id != NO_INSTANCE => all.iter().find(|i| i.0 == id),
+            None => {
+                *out = handed_over::instances(indom, &all);
+                return Ok(0);
+            }
+        };
+        *out = handed_over::instances(indom, std::slice::from_ref(found.ok_or(sys::PM_ERR_INST)?));
+        Ok(0)
+    })
+}
+
+unsafe extern "C" fn text(
+    ident: c_int,
+    kind: c_int,
+    out: *mut *mut c_char,
+    _: *mut sys::pmdaExt,
+) -> c_int {
+    answer(|server| {
+        if kind & sys::PM_TEXT_PMID == 0 {
+            return Err(sys::PM_ERR_TEXT);
+        }
+        let metric = server.metric(ident as u32)?;
+        let text = match kind & sys::PM_TEXT_ONELINE {
+            0 => crate::pcp::files::wrapped(&metric.help),
+            _ => printable(&metric.summary).into_owned(),
+        };
+        server.text = CString::new(text).or(Err(sys::PM_ERR_TEXT))?;
+        // SAFETY: see the top of the file. The library only reads the text.
+        unsafe { out.write(server.text.as_ptr().cast_mut()) };
+        Ok(0)
+    })
+}
+
+unsafe extern "C" fn look_up_name(
+    name: *const c_char,
+    out: *mut u32,
+    _: *mut sys::pmdaExt,
+) -> c_int {
+    // SAFETY: see the top of the file.
+    let (name, out) = unsafe { (CStr::from_ptr(name).to_string_lossy(), &mut *out) };
+    answer(|server| {
+        let catalog = server.provider.catalog();
+        let missing = || catalog.subtree(&name).map_or(sys::PM_ERR_NAME, |_| sys::PM_ERR_NONLEAF);
+        *out = server.domain_bits | catalog.named(&name).ok_or_else(missing)?.metric.id.bits();
+        Ok(0)
+    })
+}
+
+unsafe extern "C" fn look_up_id(
+    pmid: sys::pmID,
+    out: *mut *mut *mut c_char,
+    _: *mut sys::pmdaExt,
+) -> c_int {
+    answer(|server| {
+        let names = handed_over::names(&[&server.metric(pmid)?.name]);
+        // SAFETY: see the top of the file.
+        unsafe { out.write(names) };
+        Ok(1)
+    })
+}
+
+unsafe extern "C" fn children(
+    name: *const c_char,
+    all_leaves: c_int,
+    names_out: *mut *mut *mut c_char,
+    statuses_out: *mut *mut c_int,
+    _: *mut sys::pmdaExt,
+) -> c_int {
+    // SAFETY: see the top of the file.
+    let name = unsafe { CStr::from_ptr(name).to_string_lossy() };
+    answer(|server| {
+        let catalog = server.provider.catalog();
+        let found = if all_leaves != 0 {
+            let leaves = catalog.subtree(&name).ok_or(sys::PM_ERR_NAME)?.iter();
+            leaves.map(|entry| (&*entry.metric.name, Some(&entry.metric))).collect()
+        } else {
+            catalog.children(&name).ok_or(sys::PM_ERR_NAME)?
+        };
+        let status =
+            |leaf: Option<_>| leaf.map_or(sys::PMNS_NONLEAF_STATUS, |_| sys::PMNS_LEAF_STATUS);
+        let (names, statuses): (Vec<_>, Vec<_>) =
+            found.into_iter().map(|(name, leaf)| (name, status(leaf))).unzip();
+        // SAFETY: see the top of the file.
+        unsafe {
+            names_out.write(handed_over::names(&names));
+            statuses_out.write(handed_over::array(&statuses));
+        }
+        Ok(names.len() as c_int)
+    })
+}
+
+unsafe extern "C" fn label(
+    ident: c_int,
+    level: c_int,
+    out: *mut *mut sys::pmLabelSet,
+    ext: *mut sys::pmdaExt,
+) -> c_int {
+    // SAFETY: see the top of the file.
+    let out = unsafe { &mut *out };
+    answer(|server| match level & !(sys::PM_LABEL_COMPOUND | sys::PM_LABEL_OPTIONAL) {
+        sys::PM_LABEL_ITEM => {
+            // pmlogger gives up on all labels at an error, and asks about removed metrics too.
+            let Ok(metric) = server.metric(ident as u32) else { return Ok(0) };
+            let mut labels = metric.labels.clone();
+            labels.extend(metric.unit.label().map(|unit| ("units".into(), unit.into())));
+            if labels.is_empty() {
+                return Ok(0);
+            }
+            *out = handed_over::label_sets(sys::PM_LABEL_ITEM, &[(Values::SINGULAR, &labels)]);
+            Ok(1)
+        }
+        sys::PM_LABEL_INSTANCES => {
+            let instances = server.instances(ident as u32).unwrap_or_default();
+            let sets: Vec<_> = instances.iter().map(|i| (i.id, &i.labels)).collect();
+            *out = handed_over::label_sets(sys::PM_LABEL_INSTANCES, &sets);
+            Ok(sets.len() as c_int)
+        }
+        // SAFETY: these are the library's own arguments, handed on to its default.
+        _ => Ok(unsafe { sys::pmdaLabel(ident, level, out, ext) }),
+    })
+}
