@@ -1,0 +1,45 @@
+//! The external memory controller.
+
+use super::scan::Scan;
+use crate::metric::Values;
+use crate::source::jetson::metrics::{EMC_FREQUENCY, EMC_LOAD, EMC_RAW_ACTIVITY};
+use crate::source::jetson::read::Node;
+use crate::source::jetson::round::Round;
+
+const CLOCKS: [&str; 4] = [
+    "/sys/class/devfreq/bwmgr/cur_freq",
+    "/sys/kernel/debug/bpmp/debug/clk/emc/rate",
+    "/sys/kernel/debug/clk/override.emc/clk_rate",
+    "/sys/kernel/debug/clk/emc/clk_rate",
+];
+/// These count busy cycles in kHz.
+const ACTIVITY: [&str; 2] =
+    ["/sys/kernel/actmon_avg_activity/mc_all", "/sys/kernel/debug/cactmon/mc_all"];
+const RAW_ACTIVITY: &str = "/sys/kernel/debug/bpmp/debug/actmon/mc_all_avg_activity";
+
+pub struct Emc {
+    clock: Option<Node>,
+    activity: Option<Node>,
+    raw_activity: Option<Node>,
+}
+
+impl Emc {
+    pub fn find(scan: &mut Scan) -> Self {
+        Self {
+            clock: scan.first_file("the EMC clock", CLOCKS),
+            activity: scan.first_file("EMC load", ACTIVITY),
+            raw_activity: scan.file("EMC load", RAW_ACTIVITY),
+        }
+    }
+
+    pub fn sample(&self, round: &mut Round) {
+        let hertz = round.reader.number::<u64>(&self.clock).filter(|hertz| *hertz > 0);
+        let busy_khz = hertz.and_then(|_| round.reader.number::<u64>(&self.activity));
+        // The activity is an average, so it can exceed a clock that has just been lowered.
+        let percent =
+            busy_khz.zip(hertz).map(|(khz, hz)| (khz as f64 * 1e5 / hz as f64).min(100.0));
+        round.put(EMC_FREQUENCY, Values::SINGULAR, hertz);
+        round.put(EMC_LOAD, Values::SINGULAR, percent);
+        round.copy(EMC_RAW_ACTIVITY, Values::SINGULAR, &self.raw_activity);
+    }
+}

@@ -1,0 +1,179 @@
+//! The DLAs, the PVAs and the video engines.
+//!
+//! An engine's load and clock are read only while it is active: on some releases the read would
+//! power it on, and on others it touches a register without checking for power.
+
+use std::time::Duration;
+
+use super::per_mille;
+use super::runtime_pm::{self, Power, RuntimePm};
+use super::scan::Scan;
+use crate::metric::MetricId;
+use crate::source::jetson::metrics::*;
+use crate::source::jetson::read::Node;
+use crate::source::jetson::round::Round;
+use crate::source::jetson::tally::Flow;
+
+const DEBUGFS: &str = "/sys/kernel/debug";
+
+struct Family {
+    load: MetricId,
+    frequency: MetricId,
+    powered: MetricId,
+    powered_time: MetricId,
+    busy_time: MetricId,
+    enabled: MetricId,
+}
+
+const DLA: Family = Family {
+    load: DLA_LOAD,
+    frequency: DLA_FREQUENCY,
+    powered: DLA_POWERED,
+    powered_time: DLA_POWERED_TIME,
+    busy_time: DLA_BUSY_TIME,
+    enabled: DLA_ENABLED,
+};
+
+const OTHER: Family = Family {
+    load: ENGINE_LOAD,
+    frequency: ENGINE_FREQUENCY,
+    powered: ENGINE_POWERED,
+    powered_time: ENGINE_POWERED_TIME,
+    busy_time: ENGINE_BUSY_TIME,
+    enabled: ENGINE_ENABLED,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Kind {
+    Dla,
+    Pva,
+    Video,
+}
+
+impl Kind {
+    /// The kind, name and number of a platform device such as `15880000.nvdla0`.
+    pub fn of(device: &str) -> Option<(Self, &str, Option<u8>)> {
+        let (_address, name) = device.split_once('.')?;
+        let stem = name.trim_end_matches(|c: char| c.is_ascii_digit());
+        let kind = match stem {
+            "nvdla" => Self::Dla,
+            "pva" => Self::Pva,
+            "nvenc" | "msenc" | "nvdec" | "nvjpg" | "vic" | "ofa" => Self::Video,
+            _ => return None,
+        };
+        Some((kind, stem, name[stem.len()..].parse().ok()))
+    }
+}
+
+pub struct Engine {
+    kind: Kind,
+    instance: u32,
+    pm: RuntimePm,
+    rest: Duration,
+    load: Option<Node>,
+    frequency: Option<Node>,
+}
+
+pub fn find(scan: &mut Scan, platform: &[String]) -> Vec<Engine> {
+    let mut engines = Vec::new();
+    let mut stems = Vec::new();
+    for device in platform {
+        let Some((kind, stem, number)) = Kind::of(device) else { continue };
+        // Twins that the device tree leaves unnumbered go by address, as in the driver.
+        let twins = stems.iter().filter(|seen| **seen == stem).count() as u32;
+        let name = match (number, kind) {
+            (None, Kind::Video) if twins == 0 => stem.to_owned(),
+            _ => format!("{stem}{}", number.map_or(twins, u32::from)),
+        };
+        stems.extend(number.is_none().then_some(stem));
+        engines.extend(Engine::find(scan, kind, device, &name, number.map_or(twins, u32::from)));
+    }
+    engines
+}
+
+impl Engine {
+    fn find(scan: &mut Scan, kind: Kind, device: &str, name: &str, number: u32) -> Option<Self> {
+        let instance = match kind {
+            Kind::Dla => scan.numbered(DLAS, "nvdla", number)?,
+            Kind::Pva | Kind::Video => scan.named(ENGINES, name, device)?,
+        };
+        instance.labels.push(("device".into(), device.into()));
+        let instance = instance.id;
+
+        let folder = format!("/sys/bus/platform/devices/{device}");
+        let load = match kind {
+            Kind::Dla => {
+                scan.file("DLA load", format!("{DEBUGFS}/{name}/firmware/utilization_rate"))
+            }
+            Kind::Pva => pva_stats(scan, name),
+            Kind::Video => {
+                let actmon = format!("{DEBUGFS}/tegra-host1x/actmon/{name}/module0/usage");
+                scan.first_file("engine load", [format!("{folder}/load"), actmon])
+            }
+        };
+        let rest = match (kind, &load) {
+            (Kind::Video, _) | (_, None) => Duration::ZERO,
+            _ => runtime_pm::rest(scan, format!("{folder}/power/autosuspend_delay_ms")),
+        };
+        let debugfs =
+            clock_names(kind, name, number).map(|c| format!("{DEBUGFS}/clk/{c}/clk_rate"));
+        let clocks = [format!("/sys/class/devfreq/{device}/cur_freq")].into_iter().chain(debugfs);
+        let frequency = scan.first_file("engine clocks", clocks);
+        Some(Self { kind, instance, pm: RuntimePm::find(scan, &folder), rest, load, frequency })
+    }
+
+    pub fn sample(&self, round: &mut Round) {
+        let (ids, parse): (_, fn(&str) -> _) = match self.kind {
+            Kind::Dla => (DLA, parse_dla_load),
+            Kind::Pva => (OTHER, parse_pva_load),
+            Kind::Video => (OTHER, per_mille),
+        };
+        let instance = self.instance;
+        let powered_time = self.pm.powered_microseconds(&mut round.reader);
+        // The state comes last, to leave the engine least time to suspend before its load is read.
+        let power = self.pm.power(&mut round.reader);
+        let percent = self.load.as_ref().zip(power).and_then(|(load, power)| match power {
+            Power::Active => round.paced(load, self.rest, parse),
+            Power::Changing | Power::Suspended => Some(0.0),
+        });
+        if power == Some(Power::Active) {
+            round.copy(ids.frequency, instance, &self.frequency);
+        }
+        round.put(ids.powered, instance, power.map(|power| power != Power::Suspended));
+        round.put(ids.powered_time, instance, powered_time);
+        round.put(ids.load, instance, percent);
+        let rate = percent.map(|percent| percent * 1e4);
+        round.flows.push(Flow { counter: ids.busy_time, enabled: ids.enabled, instance, rate });
+    }
+}
+
+/// The statistics read as zeros until an admin switches them on.
+fn pva_stats(scan: &mut Scan, name: &str) -> Option<Node> {
+    let switch = scan.text("engine load", format!("{DEBUGFS}/{name}/stats_enabled"))?;
+    let is_on = matches!(switch.as_str(), "Y" | "1");
+    is_on.then(|| scan.file("engine load", format!("{DEBUGFS}/{name}/vpu_stats")))?
+}
+
+/// What the clock framework has called an engine's clock.
+fn clock_names(kind: Kind, name: &str, number: u32) -> impl Iterator<Item = String> {
+    let (usual, older) = match (kind, name) {
+        (Kind::Dla, "nvdla0") => ("dla0_core".into(), Some("nafll_dla".into())),
+        (Kind::Dla, _) => (format!("dla{number}_core"), Some(format!("nafll_dla{number}"))),
+        (Kind::Pva, _) => (format!("{name}_vps"), Some(format!("{name}_vps0"))),
+        (_, "nvenc") => (name.into(), Some("msenc".into())),
+        (_, "vic") => (name.into(), Some("vic03".into())),
+        _ => (name.into(), None),
+    };
+    [usual].into_iter().chain(older)
+}
+
+pub fn parse_dla_load(text: &str) -> Option<f64> {
+    text.parse().ok().filter(|percent| (0.0..=100.0).contains(percent))
+}
+
+/// The window's start and end, then each vector unit's load in hundredths of a percent.
+pub fn parse_pva_load(text: &str) -> Option<f64> {
+    let mut units =
+        text.lines().skip(2).map(|line| line.parse::<u32>().ok().map(|n| n.min(10_000)));
+    Some(f64::from(units.next()?? + units.next()??) / 200.0)
+}

@@ -1,0 +1,37 @@
+//! Thermal zones. They go by type, since their numbers differ from boot to boot.
+
+use std::ops::RangeInclusive;
+
+use super::scan::Scan;
+use crate::source::jetson::metrics::{TEMPERATURE, ZONES};
+use crate::source::jetson::read::Node;
+use crate::source::jetson::round::Round;
+
+/// In millidegrees. Outside it lie only sentinels, such as the -256 C of a gated zone.
+const CREDIBLE: RangeInclusive<i64> = -100_000..=200_000;
+/// This zone has no sensor behind it and always reads 100 C or 50 C.
+const PLACEHOLDER: &str = "PMIC-Die";
+
+pub struct Zone {
+    instance: u32,
+    millidegrees: Option<Node>,
+}
+
+pub fn find(scan: &mut Scan) -> Vec<Zone> {
+    let entries = scan.list("/sys/class/thermal");
+    let zone = |entry: &String| {
+        let number = entry.strip_prefix("thermal_zone")?;
+        let kind = scan.text("temperatures", format!("/sys/class/thermal/{entry}/type"))?;
+        let instance = scan.named(ZONES, &kind, number)?.id;
+        let file = (kind != PLACEHOLDER).then(|| format!("/sys/class/thermal/{entry}/temp"));
+        Some(Zone { instance, millidegrees: scan.first_file("temperatures", file) })
+    };
+    entries.iter().filter_map(zone).collect()
+}
+
+impl Zone {
+    pub fn sample(&self, round: &mut Round) {
+        let reading = round.reader.number(&self.millidegrees).filter(|t| CREDIBLE.contains(t));
+        round.put(TEMPERATURE, self.instance, reading.map(|reading| reading as f64 / 1000.0));
+    }
+}

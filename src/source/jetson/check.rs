@@ -1,0 +1,69 @@
+//! The Jetson part of `hwperf check`. It lists what is there, and takes no reading.
+
+use serde_json::{Map, Value, json};
+
+use super::board::{self, Board};
+use super::metrics::{ALARMS, DLAS, ENGINES, FANS, GPUS, RAILS, ZONES};
+use super::read::{self, Nodes, Reader};
+use super::{NOT_A_JETSON, SWITCHED_OFF, Settings};
+use crate::metric::Indom;
+use crate::source::Report;
+use crate::sysroot::Sysroot;
+
+const DOMAINS: [(Indom, &str); 7] = [
+    (GPUS, "gpus"),
+    (DLAS, "dlas"),
+    (ENGINES, "engines"),
+    (RAILS, "rails"),
+    (ALARMS, "alarms"),
+    (ZONES, "zones"),
+    (FANS, "fans"),
+];
+
+pub fn check(settings: &Settings, sysroot: &Sysroot) -> Report {
+    let mut lines = Vec::new();
+    let mut json = Map::new();
+    let is_jetson = board::is_jetson(sysroot);
+    let missing = match (is_jetson, settings.enabled) {
+        (false, _) => vec![NOT_A_JETSON.to_owned()],
+        (true, false) => vec![SWITCHED_OFF.to_owned()],
+        (true, true) => describe(settings, sysroot, &mut lines, &mut json),
+    };
+    lines.extend(missing.iter().map(|clause| format!("skipped: {clause}")));
+    json.extend([("present".into(), json!(is_jetson)), ("missing".into(), json!(missing))]);
+    Report { lines, json: Map::from_iter([("jetson".into(), json.into())]), errors: Vec::new() }
+}
+
+/// Gives what is missing.
+fn describe(
+    settings: &Settings,
+    sysroot: &Sysroot,
+    lines: &mut Vec<String>,
+    json: &mut Map<String, Value>,
+) -> Vec<String> {
+    let mut reader = Reader::default();
+    let board = Board::find(sysroot, &Nodes::default(), &mut reader, settings);
+    for (label, fact) in board.identity.labels() {
+        lines.push(format!("{label}: {}", fact.as_str().unwrap_or_default()));
+        json.insert(label.into(), fact);
+    }
+    for (indom, title) in DOMAINS {
+        let members =
+            board.instances.iter().filter(|(of, _)| *of == indom).flat_map(|(_, all)| all);
+        let names: Vec<&str> = members.map(|instance| &*instance.name).collect();
+        lines.extend((!names.is_empty()).then(|| format!("{title}: {}", names.join(", "))));
+        json.insert(title.into(), json!(names));
+    }
+    let total = board.total_rails();
+    lines.extend(total.map(|rails| format!("total power: {rails}")));
+    json.insert("total_rails".into(), json!(total));
+    json.insert("files".into(), board.files.iter().map(|f| f.path().to_string_lossy()).collect());
+
+    for file in &board.files {
+        if let Err(errno) = nix::unistd::eaccess(file.path(), nix::unistd::AccessFlags::R_OK) {
+            reader.note(file.purpose(), file.path(), &errno.into());
+        }
+    }
+    reader.faults.extend(board.faults);
+    read::describe(&mut reader.faults)
+}

@@ -1,0 +1,67 @@
+//! A private ftrace instance, which leaves the settings and buffer of other tracers alone.
+
+use std::fs::{self, File, OpenOptions};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use crate::trust;
+
+const EVENTS: [&str; 2] = ["job_submit", "job_timestamps"];
+/// For each CPU: some 7,000 records.
+const BUFFER_KIB: &str = "256";
+
+pub struct Instance {
+    pipe: File,
+    /// Closing this stops the trace and frees its buffer, even if the agent is killed.
+    _dead_mans_switch: File,
+    /// Declared last, since the kernel removes no instance that has files open.
+    _folder: Folder,
+}
+
+struct Folder(PathBuf);
+
+impl Drop for Folder {
+    fn drop(&mut self) {
+        fs::remove_dir(&self.0).ok();
+    }
+}
+
+impl Instance {
+    /// Traces the job events of one trace system. Their text does not name the system, and job
+    /// ids are unique only within one, so each system needs an instance.
+    pub fn create(tracefs: &Path, system: &str) -> io::Result<Self> {
+        let instances = tracefs.join("instances");
+        trust::check(&instances)?;
+        let path = instances.join(format!("hwperf-{system}"));
+        // This clears what a killed agent left, and fails if a living one has it open.
+        match fs::remove_dir(&path) {
+            Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
+            _ => fs::create_dir(&path)?,
+        }
+        let folder = Folder(path);
+        let open_to_write = |name: &str| OpenOptions::new().write(true).open(folder.0.join(name));
+        let set = |name: &str, value: &str| open_to_write(name)?.write_all(value.as_bytes());
+
+        set("buffer_size_kb", BUFFER_KIB)?;
+        set("options/disable_on_free", "1")?;
+        // Recording commands would hook every context switch of every CPU.
+        set("options/record-cmd", "0")?;
+        let _dead_mans_switch = open_to_write("free_buffer")?;
+        let mut nonblocking = OpenOptions::new();
+        nonblocking.read(true).custom_flags(libc::O_NONBLOCK);
+        let pipe = nonblocking.open(folder.0.join("trace_pipe"))?;
+        for event in EVENTS {
+            set(&format!("events/{system}/{event}/enable"), "1")?;
+        }
+        Ok(Self { pipe, _dead_mans_switch, _folder: folder })
+    }
+
+    /// Gives 0 when no record is waiting.
+    pub fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        match self.pipe.read(buffer) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(0),
+            result => result,
+        }
+    }
+}

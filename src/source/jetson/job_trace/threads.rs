@@ -1,0 +1,104 @@
+//! Each thread's time on the engines.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use super::decode::{Engine, Job};
+use crate::metric::{MetricId, Values};
+use crate::source::jetson::metrics::*;
+use crate::source::jetson::process::tables::{Task, parse_pid};
+use crate::source::jetson::process::{MAX_TASKS, Registry};
+use crate::source::jetson::read::Reader;
+use crate::source::snapshot::Snapshot;
+use crate::sysroot::Sysroot;
+
+/// How long a thread that has ended is still listed, so that its last jobs can be seen.
+const LINGER: Duration = Duration::from_secs(10);
+const TIMES: [(Engine, MetricId); 5] = [
+    (Engine::Dla, THREAD_DLA),
+    (Engine::Nvenc, THREAD_NVENC),
+    (Engine::Nvdec, THREAD_NVDEC),
+    (Engine::Vic, THREAD_VIC),
+    (Engine::Ofa, THREAD_OFA),
+];
+
+struct Thread {
+    task: Task,
+    pid: Option<u32>,
+    nanoseconds: [u64; TIMES.len()],
+    jobs: u64,
+    last_alive: Instant,
+}
+
+pub struct Threads<'a> {
+    sysroot: &'a Sysroot,
+    registry: Registry<'a>,
+    reader: Reader,
+    threads: BTreeMap<u32, Thread>,
+    unattributed_nanoseconds: u64,
+}
+
+impl<'a> Threads<'a> {
+    pub fn new(sysroot: &'a Sysroot, registry: Registry<'a>) -> Self {
+        let (reader, threads) = Default::default();
+        Self { sysroot, registry, reader, threads, unattributed_nanoseconds: 0 }
+    }
+
+    /// Drops threads that have ended, or whose id has passed to another.
+    pub fn prune(&mut self, now: Instant) {
+        self.threads.retain(|id, thread| match self.registry.task(&mut self.reader, *id) {
+            Some(task) => {
+                thread.last_alive = now;
+                task.start == thread.task.start
+            }
+            None => now.duration_since(thread.last_alive) < LINGER,
+        });
+        self.registry.retain(|id| self.threads.contains_key(&id));
+    }
+
+    pub fn charge(&mut self, job: Job, now: Instant) {
+        let total =
+            match job.submitter.and_then(|by| Some((self.thread(by.thread, now)?, by.engine))) {
+                Some((thread, engine)) => {
+                    thread.jobs += 1;
+                    thread.last_alive = now;
+                    &mut thread.nanoseconds[engine as usize]
+                }
+                None => &mut self.unattributed_nanoseconds,
+            };
+        *total = total.saturating_add(job.nanoseconds);
+    }
+
+    fn thread(&mut self, id: u32, now: Instant) -> Option<&mut Thread> {
+        if !self.threads.contains_key(&id) && self.threads.len() >= MAX_TASKS {
+            return None;
+        }
+        Some(self.threads.entry(id).or_insert_with(|| {
+            let status = self.sysroot.read(format!("/proc/{id}/status")).unwrap_or_default();
+            let group = status.lines().find_map(|line| line.strip_prefix("Tgid:"));
+            Thread {
+                task: self.registry.task(&mut self.reader, id).unwrap_or_default(),
+                pid: group.and_then(|pid| parse_pid(pid.trim())),
+                nanoseconds: Default::default(),
+                jobs: 0,
+                last_alive: now,
+            }
+        }))
+    }
+
+    pub fn serve(&self, snapshot: &mut Snapshot, expires: Option<Instant>) {
+        let mut instances = Vec::new();
+        for (&id, thread) in &self.threads {
+            let mut instance = thread.task.instance(id).label("tid", id);
+            instance.labels.extend(thread.pid.map(|pid| ("pid".into(), pid.into())));
+            instances.push(instance);
+            snapshot.put(THREAD_JOBS, id, thread.jobs, expires);
+            for (engine, metric) in TIMES {
+                snapshot.put(metric, id, thread.nanoseconds[engine as usize] / 1000, expires);
+            }
+        }
+        snapshot.set_instances(THREADS, instances);
+        let unattributed = self.unattributed_nanoseconds / 1000;
+        snapshot.put(THREAD_UNATTRIBUTED, Values::SINGULAR, unattributed, expires);
+    }
+}

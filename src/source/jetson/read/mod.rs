@@ -1,0 +1,107 @@
+//! Reading driver files so that one that fails, moves or hangs costs only its own value.
+
+mod node;
+mod watchdog;
+
+use std::io;
+use std::path::Path;
+use std::str::FromStr;
+
+pub use node::{Node, Nodes};
+pub use watchdog::{Watch, Watchdog};
+
+/// A file that should have given a value and did not.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Fault {
+    /// Names the reading that is lost.
+    Denied(&'static str),
+    Broken(String),
+}
+
+/// Reads files for one thread, and notes what goes wrong.
+#[derive(Default)]
+pub struct Reader {
+    watch: Watch,
+    buffer: Vec<u8>,
+    pub faults: Vec<Fault>,
+    /// A file has gone, so the board is worth another look.
+    pub missed: bool,
+}
+
+impl Reader {
+    pub fn new(watch: Watch) -> Self {
+        Self { watch, ..Self::default() }
+    }
+
+    /// Whether this thread hung and was replaced. It must then end without recording anything.
+    pub fn is_abandoned(&self) -> bool {
+        self.watch.is_abandoned()
+    }
+
+    /// The file's content. Failure is not noted.
+    pub fn bytes(&mut self, node: &Node) -> io::Result<&[u8]> {
+        if node.is_slow() {
+            self.buffer = node.read_aside()?;
+        } else {
+            self.watch.during(node, || node.read(&mut self.buffer))?;
+        }
+        Ok(&self.buffer)
+    }
+
+    /// Gives `parse` the file's text, without the white space around it.
+    pub fn parse<'a, T>(
+        &mut self,
+        node: impl Into<Option<&'a Node>>,
+        parse: impl FnOnce(&str) -> Option<T>,
+    ) -> Option<T> {
+        let node = node.into()?;
+        let error = match self.bytes(node).map(<[u8]>::trim_ascii) {
+            Ok([]) => return None,
+            Ok(bytes) => match parse(&String::from_utf8_lossy(bytes)) {
+                Some(value) => return Some(value),
+                None => io::Error::other("unexpected content"),
+            },
+            Err(error) => error,
+        };
+        self.note(node.purpose(), node.path(), &error);
+        None
+    }
+
+    pub fn number<'a, T: FromStr>(&mut self, node: impl Into<Option<&'a Node>>) -> Option<T> {
+        self.parse(node, |text| text.parse().ok())
+    }
+
+    pub fn note(&mut self, purpose: &'static str, path: &Path, error: &io::Error) {
+        match error.raw_os_error() {
+            // This is how a sensor says that it is switched off.
+            Some(libc::EAGAIN | libc::ENODATA) => {}
+            Some(libc::EACCES | libc::EPERM) => self.faults.push(Fault::Denied(purpose)),
+            code => {
+                self.missed |= matches!(code, Some(libc::ENOENT | libc::ENOTDIR | libc::ENODEV));
+                self.faults.push(Fault::Broken(format!("{}: {error}", path.display())));
+            }
+        }
+    }
+}
+
+/// Says in a few clauses what is missing and why.
+pub fn describe(faults: &mut Vec<Fault>) -> Vec<String> {
+    const SHOWN: usize = 3;
+    faults.sort();
+    faults.dedup();
+    let (mut denied, mut clauses) = (Vec::new(), Vec::new());
+    for fault in faults {
+        match fault {
+            Fault::Denied(purpose) => denied.push(*purpose),
+            Fault::Broken(clause) => clauses.push(clause.clone()),
+        }
+    }
+    if clauses.len() > SHOWN {
+        let more = clauses.drain(SHOWN..).count();
+        clauses.push(format!("{more} more files fail"));
+    }
+    if !denied.is_empty() {
+        clauses.insert(0, format!("root is needed for {}", denied.join(", ")));
+    }
+    clauses
+}

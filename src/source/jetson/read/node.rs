@@ -1,0 +1,250 @@
+//! One driver file, kept open from sample to sample.
+
+use std::fs::{self, File, OpenOptions};
+use std::io::{self, Read};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{self, Receiver, TryRecvError};
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use nix::sys::statfs::{DEBUGFS_MAGIC, PROC_SUPER_MAGIC, SYSFS_MAGIC, fstatfs};
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+
+const PAGE: usize = 4096;
+const MAX_BYTES: usize = 1 << 20;
+/// How long a round waits for a file that has hung before.
+const ASIDE_WAIT: Duration = Duration::from_millis(20);
+/// An answer that missed its round serves the next, if it is no older than this.
+const ASIDE_SHELF_LIFE: Duration = Duration::from_secs(3);
+
+#[derive(Clone)]
+pub struct Node(Arc<Inner>);
+
+struct Inner {
+    path: PathBuf,
+    purpose: &'static str,
+    /// Locked for the length of a read, which may be for ever.
+    handle: Mutex<Handle>,
+    slow: AtomicBool,
+    aside: Mutex<Option<Aside>>,
+    last: Mutex<Option<(Instant, Option<f64>)>>,
+}
+
+/// A read under way on a thread of its own.
+struct Aside {
+    began: Instant,
+    answer: Receiver<io::Result<Vec<u8>>>,
+}
+
+#[derive(Default)]
+enum Handle {
+    #[default]
+    Closed,
+    /// The kernel fails reads of a file that it has removed.
+    Kernel(File),
+    /// An ordinary file can be replaced unnoticed, so its device and inode are compared.
+    Ordinary(File, (u64, u64)),
+    /// Debugfs's single-number files cannot be rewound: each reading needs a new open.
+    Unseekable,
+}
+
+impl Node {
+    pub fn path(&self) -> &Path {
+        &self.0.path
+    }
+
+    /// The reading that the file is for, in the user's words.
+    pub fn purpose(&self) -> &'static str {
+        self.0.purpose
+    }
+
+    /// When the file was last sampled and what it said, for files that must not be read often.
+    pub fn last_sample(&self) -> Option<(Instant, Option<f64>)> {
+        *self.0.last.lock()
+    }
+
+    pub fn set_last_sample(&self, at: Instant, value: Option<f64>) {
+        *self.0.last.lock() = Some((at, value));
+    }
+
+    pub(super) fn is_slow(&self) -> bool {
+        self.0.slow.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn mark_slow(&self) {
+        self.0.slow.store(true, Ordering::Relaxed);
+    }
+
+    pub(super) fn read(&self, buffer: &mut Vec<u8>) -> io::Result<()> {
+        let mut handle = self.0.handle.try_lock().ok_or_else(hangs)?;
+        let mut result = handle.read(self.path(), buffer);
+        let code = |result: &io::Result<()>| result.as_ref().err().map(io::Error::raw_os_error);
+        match code(&result) {
+            None | Some(Some(libc::EAGAIN | libc::ENODATA)) => {}
+            Some(Some(libc::ESPIPE)) => {
+                *handle = Handle::Unseekable;
+                result = handle.read(self.path(), buffer);
+            }
+            // The device or process has gone, and the path may lead to its successor.
+            Some(Some(libc::ENODEV | libc::ESRCH)) => {
+                *handle = Handle::Closed;
+                result = handle.read(self.path(), buffer);
+            }
+            Some(_) => *handle = Handle::Closed,
+        }
+        result
+    }
+
+    /// Reads on another thread, at most one at a time. A prompt answer clears the file's name.
+    pub(super) fn read_aside(&self) -> io::Result<Vec<u8>> {
+        let mut aside = self.0.aside.lock();
+        let earlier = match aside.as_ref().map(|aside| (aside.began, aside.answer.try_recv())) {
+            Some((_, Err(TryRecvError::Empty))) => return Err(hangs()),
+            Some((began, Ok(answer))) if began.elapsed() < ASIDE_SHELF_LIFE => Some(answer),
+            _ => None,
+        };
+        if self.0.handle.is_locked() {
+            return Err(hangs());
+        }
+        let (node, began) = (self.clone(), Instant::now());
+        let (sender, answer) = mpsc::channel();
+        std::thread::Builder::new().name("jetson-slow".into()).spawn(move || {
+            let mut buffer = Vec::new();
+            sender.send(node.read(&mut buffer).map(|()| buffer)).ok();
+        })?;
+        if let Ok(prompt) = answer.recv_timeout(ASIDE_WAIT) {
+            *aside = None;
+            self.0.slow.store(false, Ordering::Relaxed);
+            return prompt;
+        }
+        *aside = Some(Aside { began, answer });
+        earlier.unwrap_or_else(|| Err(hangs()))
+    }
+}
+
+fn hangs() -> io::Error {
+    io::Error::other("the read hangs")
+}
+
+impl Handle {
+    fn read(&mut self, path: &Path, buffer: &mut Vec<u8>) -> io::Result<()> {
+        buffer.clear();
+        match self {
+            Self::Unseekable => open(path)?.take(PAGE as u64).read_to_end(buffer).map(drop),
+            Self::Kernel(file) => read_from_start(file, buffer),
+            Self::Ordinary(file, known) if identity(&fs::metadata(path)?) == *known => {
+                read_from_start(file, buffer)
+            }
+            Self::Ordinary(..) | Self::Closed => {
+                let file = open(path)?;
+                let metadata = file.metadata()?;
+                if !metadata.is_file() {
+                    return Err(io::Error::other("not a regular file"));
+                }
+                let result = read_from_start(&file, buffer);
+                *self = match fstatfs(&file)?.filesystem_type() {
+                    SYSFS_MAGIC | DEBUGFS_MAGIC | PROC_SUPER_MAGIC => Self::Kernel(file),
+                    _ => Self::Ordinary(file, identity(&metadata)),
+                };
+                result
+            }
+        }
+    }
+}
+
+fn identity(metadata: &fs::Metadata) -> (u64, u64) {
+    (metadata.dev(), metadata.ino())
+}
+
+fn open(path: &Path) -> io::Result<File> {
+    OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)
+}
+
+/// The kernel hands out tables a page at a time, cut at a row. So a read that fills less than
+/// half a page is the last, and a single number takes one system call.
+fn read_from_start(file: &File, buffer: &mut Vec<u8>) -> io::Result<()> {
+    let mut page = [0; PAGE];
+    while buffer.len() <= MAX_BYTES {
+        let length = file.read_at(&mut page, buffer.len() as u64)?;
+        buffer.extend_from_slice(&page[..length]);
+        if length < PAGE / 2 {
+            return Ok(());
+        }
+    }
+    Err(io::Error::other(format!("larger than {} MiB", MAX_BYTES >> 20)))
+}
+
+/// Gives the same [`Node`] for a path while anyone holds it, even a thread that hangs in it.
+#[derive(Default)]
+pub struct Nodes(Mutex<FxHashMap<std::ffi::OsString, Weak<Inner>>>);
+
+impl Nodes {
+    pub fn get(&self, path: PathBuf, purpose: &'static str) -> Node {
+        let mut known = self.0.lock();
+        if let Some(inner) = known.get(path.as_os_str()).and_then(Weak::upgrade) {
+            return Node(inner);
+        }
+        if known.len() == known.capacity() {
+            known.retain(|_, node| node.strong_count() > 0);
+        }
+        let inner = Arc::new(Inner {
+            path: path.clone(),
+            purpose,
+            handle: Mutex::default(),
+            slow: AtomicBool::new(false),
+            aside: Mutex::default(),
+            last: Mutex::default(),
+        });
+        known.insert(path.into(), Arc::downgrade(&inner));
+        Node(inner)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn text(node: &Node) -> io::Result<String> {
+        let mut buffer = Vec::new();
+        node.read(&mut buffer).map(|()| String::from_utf8(buffer).unwrap())
+    }
+
+    #[test]
+    fn follows_a_file_that_is_rewritten_replaced_and_moved() {
+        let folder = tempfile::tempdir().unwrap();
+        let (path, other) = (folder.path().join("load"), folder.path().join("other"));
+        let node = Nodes::default().get(path.clone(), "load");
+        for content in ["1000", "5"] {
+            fs::write(&path, content).unwrap();
+            assert_eq!(text(&node).unwrap(), content);
+        }
+        fs::write(&other, "7").unwrap();
+        fs::rename(&other, &path).unwrap();
+        assert_eq!(text(&node).unwrap(), "7");
+        fs::rename(&path, &other).unwrap();
+        assert_eq!(text(&node).unwrap_err().kind(), io::ErrorKind::NotFound);
+    }
+
+    #[test]
+    fn reads_a_long_table_whole_but_not_an_endless_one() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let node = Nodes::default().get(file.path().into(), "table");
+        fs::write(file.path(), "row\n".repeat(5000)).unwrap();
+        assert_eq!(text(&node).unwrap().len(), 20_000);
+        file.as_file().set_len(1 << 30).unwrap();
+        assert_eq!(text(&node).unwrap_err().to_string(), "larger than 1 MiB");
+    }
+
+    #[test]
+    fn notices_that_a_real_process_has_ended() {
+        let mut child = std::process::Command::new("sleep").arg("60").spawn().unwrap();
+        let node = Nodes::default().get(format!("/proc/{}/stat", child.id()).into(), "process");
+        assert!(text(&node).unwrap().starts_with(&child.id().to_string()));
+        child.kill().unwrap();
+        child.wait().unwrap();
+        assert_eq!(text(&node).unwrap_err().kind(), io::ErrorKind::NotFound);
+    }
+}

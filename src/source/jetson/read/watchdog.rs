@@ -1,0 +1,108 @@
+//! Replaces a thread that hangs in a read.
+//!
+//! A read in the kernel cannot be interrupted, and a thread per file would cost a context switch
+//! per reading. So one thread reads everything, and pushes a timer ahead of itself. The watchdog
+//! sleeps on that timer, and therefore never wakes while all is well.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
+use parking_lot::Mutex;
+
+use super::Node;
+
+/// How long one read may take before the other files stop waiting for it.
+const PATIENCE: Duration = Duration::from_millis(200);
+
+/// What one reading thread is doing.
+#[derive(Clone, Default)]
+pub struct Watch(Arc<Mutex<Activity>>);
+
+#[derive(Default)]
+enum Activity {
+    #[default]
+    Between,
+    Reading(Node, Instant),
+    Abandoned,
+}
+
+impl Watch {
+    pub(super) fn is_abandoned(&self) -> bool {
+        matches!(*self.0.lock(), Activity::Abandoned)
+    }
+
+    pub(super) fn during(
+        &self,
+        node: &Node,
+        read: impl FnOnce() -> io::Result<()>,
+    ) -> io::Result<()> {
+        self.enter(Activity::Reading(node.clone(), Instant::now()))?;
+        let result = read();
+        self.enter(Activity::Between).and(result)
+    }
+
+    fn enter(&self, next: Activity) -> io::Result<()> {
+        match &mut *self.0.lock() {
+            Activity::Abandoned => return Err(io::Error::other("this thread has been replaced")),
+            activity => *activity = next,
+        }
+        Ok(())
+    }
+
+    fn abandon_if_stuck(&self) -> bool {
+        let mut activity = self.0.lock();
+        match &*activity {
+            Activity::Reading(node, since) if since.elapsed() >= PATIENCE => node.mark_slow(),
+            _ => return false,
+        }
+        *activity = Activity::Abandoned;
+        true
+    }
+}
+
+pub struct Watchdog {
+    timer: TimerFd,
+    stopping: AtomicBool,
+}
+
+impl Watchdog {
+    pub fn new() -> io::Result<Self> {
+        let timer = TimerFd::new(ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_CLOEXEC)?;
+        Ok(Self { timer, stopping: AtomicBool::new(false) })
+    }
+
+    /// The reading thread will be at work again after `pause`, or is resting for good.
+    pub fn expect_work(&self, pause: Option<Duration>) {
+        match pause {
+            _ if self.stopping.load(Ordering::SeqCst) => self.ring_in(Duration::from_nanos(1)),
+            Some(pause) => self.ring_in(pause + PATIENCE + PATIENCE / 4),
+            None => drop(self.timer.unset()),
+        }
+    }
+
+    pub fn stop(&self) {
+        self.stopping.store(true, Ordering::SeqCst);
+        self.expect_work(None);
+    }
+
+    /// Keeps one reading thread going until [`Self::stop`]. `spawn` starts one.
+    pub fn supervise(&self, spawn: impl Fn(Watch) -> io::Result<()>) {
+        let mut current: Option<Watch> = None;
+        while !self.stopping.load(Ordering::SeqCst) {
+            self.expect_work(Some(Duration::ZERO));
+            if current.as_ref().is_none_or(Watch::abandon_if_stuck) {
+                let watch = Watch::default();
+                current = spawn(watch.clone()).ok().map(|()| watch);
+            }
+            self.timer.wait().ok();
+        }
+    }
+
+    fn ring_in(&self, delay: Duration) {
+        // This fails only for a bad descriptor or time, and ours are neither.
+        self.timer.set(Expiration::OneShot(delay.into()), TimerSetTimeFlags::empty()).ok();
+    }
+}

@@ -1,0 +1,63 @@
+//! The `[jetson]` section of the config.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Deserializer, de::Error};
+
+use crate::config::duration;
+
+const SHORTEST_PERIOD: Duration = Duration::from_millis(20);
+const LONGEST_PERIOD: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Settings {
+    pub(super) enabled: bool,
+    #[serde(deserialize_with = "period")]
+    pub(super) interval: Duration,
+    /// How often the GPU's load alone is sampled while it is not zero.
+    #[serde(deserialize_with = "period")]
+    pub(super) busy_interval: Duration,
+    #[serde(deserialize_with = "distinct_names")]
+    pub(super) total_rails: Vec<String>,
+    pub(super) context_trace: bool,
+    pub(super) job_trace: bool,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            enabled: true,
+            interval: Duration::from_secs(1),
+            busy_interval: Duration::from_millis(250),
+            total_rails: Vec::new(),
+            context_trace: false,
+            job_trace: false,
+        }
+    }
+}
+
+impl Settings {
+    /// How long a sample speaks for the present: one missed round, and a few files that hang.
+    pub(super) fn shelf_life(&self) -> Duration {
+        2 * self.interval + Duration::from_secs(2)
+    }
+}
+
+fn period<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
+    let period = duration::deserialize(deserializer)?;
+    if (SHORTEST_PERIOD..=LONGEST_PERIOD).contains(&period) {
+        Ok(period)
+    } else {
+        Err(D::Error::custom(format!("must be from {SHORTEST_PERIOD:?} to {LONGEST_PERIOD:?}")))
+    }
+}
+
+fn distinct_names<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {
+    let names = Vec::<String>::deserialize(deserializer)?;
+    let mut seen = std::collections::BTreeSet::new();
+    match names.iter().find(|name| !seen.insert(*name)) {
+        Some(name) => Err(D::Error::custom(format!("the rail {name:?} would be counted twice"))),
+        None => Ok(names),
+    }
+}
