@@ -1,9 +1,36 @@
-//! Generates the bindings to libpcp_pmda from the installed PCP headers.
+//! Generates the bindings to libpcp_pmda from the installed PCP headers, and the list of files
+//! that `hwperf setup` carries.
 
-use std::{env, path::PathBuf};
+use std::path::{Path, PathBuf};
+use std::{env, fs, io};
 
-fn main() {
-    let bindings = bindgen::Builder::default()
+fn main() -> io::Result<()> {
+    let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
+    bindings().write_to_file(out.join("pcp.rs"))?;
+
+    println!("cargo::rerun-if-changed=config");
+    let mut entries = Vec::new();
+    embed(Path::new("config"), &mut entries)?;
+    entries.sort();
+    fs::write(out.join("config_files.rs"), format!("&[{}]", entries.join(",\n")))
+}
+
+/// Adds a `(name, contents)` expression for each file under `folder`.
+fn embed(folder: &Path, entries: &mut Vec<String>) -> io::Result<()> {
+    for entry in fs::read_dir(folder)? {
+        let path = entry?.path();
+        if path.is_dir() {
+            embed(&path, entries)?;
+        } else {
+            let file = format!(r#"concat!(env!("CARGO_MANIFEST_DIR"), "/", {path:?})"#);
+            entries.push(format!("({path:?}, include_bytes!({file}))"));
+        }
+    }
+    Ok(())
+}
+
+fn bindings() -> bindgen::Bindings {
+    bindgen::Builder::default()
         .header("src/pcp/wrapper.h")
         .parse_callbacks(Box::new(bindgen::CargoCallbacks::new()))
         // Only libpcp_pmda's own functions: libpcp's soname changed in PCP 7.
@@ -16,7 +43,5 @@ fn main() {
         .derive_default(true)
         .generate_comments(false)
         .generate()
-        .expect("PCP's headers and libclang are needed (libpcp-pmda3-dev or pcp-libs-devel)");
-    let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
-    bindings.write_to_file(out.join("pcp.rs")).expect("OUT_DIR is writable");
+        .expect("PCP's headers and libclang are needed (libpcp-pmda3-dev or pcp-libs-devel)")
 }

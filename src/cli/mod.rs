@@ -3,7 +3,9 @@
 mod child;
 mod inspect;
 mod lock;
+mod manual;
 mod sample;
+mod setup;
 mod status;
 
 use std::error::Error;
@@ -32,6 +34,7 @@ enum Command {
     Check(inspect::CheckOptions),
     List(inspect::ListOptions),
     Sample(sample::Options),
+    Setup(setup::Options),
 }
 
 /// An error is printed, and makes the exit code 1.
@@ -53,6 +56,7 @@ pub fn main() -> ExitCode {
         Command::Check(options) => inspect::check(options),
         Command::List(options) => inspect::list(options),
         Command::Sample(options) => sample::run(options),
+        Command::Setup(options) => setup::run(options),
     };
     outcome.unwrap_or_else(|error| {
         let kind = error.downcast_ref::<io::Error>().map(io::Error::kind);

@@ -1,0 +1,199 @@
+"""Install and Remove, for real: against the machine's own PCP, in a throw-away copy of its root."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from harness import BIN, REPO, sandbox
+from harness.node import CONFIG, PMDA, STATE, SWITCHES, Node, drop_ins
+
+INSTALL = f"{REPO}/Install --from {BIN}"
+AS_NOBODY = "setpriv --reuid 65534 --regid 65534 --clear-groups"
+C_AGENT = "/var/lib/pcp/pmdas/perfevent"
+DYNAMIC_EVENT = "[dynamic]\nsoftware.context-switches\n"
+
+pytestmark = pytest.mark.skipif(
+    not sandbox.available() or Path(PMDA).exists(),
+    reason="needs root, namespaces, and a machine on which hwperf is not installed",
+)
+
+
+@pytest.fixture
+def node():
+    with Node() as machine:
+        yield machine
+
+
+def test_install_reinstall_and_remove(node):
+    before = node.output("grep '^[a-z]' /etc/pcp/pmcd/pmcd.conf | sort")
+    # pmcd has never run here, and the umask is a careful admin's.
+    output = node.output(f"cd /; umask 077; {INSTALL}")
+    assert "hwperf is installed" in output
+    assert "arning" not in output
+    assert node.agent_line()[:5] == ["hwperf", "417", "pipe", "binary", f"{PMDA}/pmdahwperf"]
+    assert node.output(f"cat {CONFIG}") == (REPO / "config/hwperf.toml").read_text().strip()
+    assert node.output(f"stat -c '%a %U' {PMDA}/perflock* | uniq -c").split() == [
+        "2",
+        "644",
+        "root",
+    ]
+    assert drop_ins()
+    for place, file in drop_ins().items():
+        assert node.output(f"{AS_NOBODY} cat {place}") == file.read_text().strip()
+    for page in ("1 hwperf", "1 pmdahwperf", "5 hwperf.toml"):
+        assert "SEE ALSO" in node.output(f"man {page}")
+    held = node.output(f"{AS_NOBODY} hwperf lock -- pmprobe -v hwperf.lock.held")
+    assert held == "hwperf.lock.held 2 1 1"
+
+    # From the PMDA directory, with an edited config, an admin's own view and a job on the lock.
+    node.write(CONFIG, SWITCHES)
+    node.wait_for_values("hwperf.event.switches.value")
+    pmid = node.output("pminfo -m hwperf.event.switches.value")
+    own = next(iter(drop_ins()))
+    node.run(f"rm {own}; echo '# mine' >{own}")
+    node.run(f"{AS_NOBODY} flock -s {PMDA}/perflock sleep 600 & echo $! >/run/job")
+    inodes = node.lock_inodes()
+    assert f"Keeping your {own}" in node.output(f"cd {PMDA}; ./Install --user pcp")
+    assert node.lock_inodes() == inodes
+    assert node.output("pmprobe -v hwperf.lock.held") == "hwperf.lock.held 2 1 1"
+    node.run("pkill -P $(cat /run/job)")
+    node.wait_for_values("hwperf.event.switches.value")
+    assert node.output("ps -o user= -C pmdahwperf") == "pcp"
+
+    # An upgrade keeps the options, and takes away what the new version no longer ships.
+    dropped = f"{PMDA}/shipped/config/pmrep/old.conf"
+    node.run(f"touch {dropped}; ln -s {dropped} /etc/pcp/pmrep")
+    node.run(INSTALL)
+    assert node.agent_line()[5:] == ["-d", "417", "-U", "pcp"]
+    assert not node.succeeds(f"test -e {dropped} -o -L /etc/pcp/pmrep/old.conf")
+    assert node.output("pminfo -m hwperf.event.switches.value") == pmid
+
+    state = node.output(f"find {STATE} -type f -exec md5sum {{}} +")
+    assert state
+    node.run(f"{REPO}/Remove")
+    assert not node.succeeds("pminfo hwperf")
+    assert not node.succeeds("pgrep pmdahwperf")
+    assert node.output("grep '^[a-z]' /etc/pcp/pmcd/pmcd.conf | sort") == before
+    assert node.output(f"cat {CONFIG}") == SWITCHES.strip()
+    assert node.output(f"find {STATE} -type f -exec md5sum {{}} +") == state
+    assert node.lock_inodes() == inodes
+    kept = (PMDA, STATE, "/etc/pcp/hwperf", "/var/log/pcp/pmcd/")
+    assert {path for path in node.traces() if not path.startswith(kept)} == {own}
+    node.run(f"cd {PMDA}; ./Remove")
+
+
+@pytest.mark.parametrize(
+    ("prepare", "options", "message"),
+    [
+        (f"install -D /dev/stdin {CONFIG} <<< $'[perf]\\npreset = []'", "", f"{CONFIG}:2"),
+        ("true", "--user nosuchuser", "no user called nosuchuser"),
+        ("true", "--perfevents", "unknown option --perfevents"),
+        ("sed -i '1a other 417 pipe binary /bin/x' /etc/pcp/pmcd/pmcd.conf", "", "other agent has"),
+        ("rm /etc/pcp/perfevent/perfevent.conf", "--perfevent", "no perfevent.conf"),
+    ],
+)
+def test_a_refusal_says_why_and_changes_nothing(node, prepare, options, message):
+    node.run(prepare)
+    before = node.traces()
+    refused = node.run(f"{INSTALL} {options}", check=False)
+    assert refused.returncode == 1
+    assert message in refused.stdout
+    assert node.traces() == before
+
+
+def test_only_root_may_install_and_removing_nothing_is_fine(node):
+    for script in ("Install", "Remove"):
+        refused = node.run(f"cp {REPO}/{script} /tmp; {AS_NOBODY} /tmp/{script}", check=False)
+        assert (refused.returncode, "use sudo" in refused.stdout) == (1, True)
+    assert node.output(f"{REPO}/Remove") == "hwperf is not installed."
+
+
+def test_a_config_that_the_agent_distrusts_fails_the_install(node):
+    node.write(CONFIG, "")
+    failed = node.run(f"chmod 666 {CONFIG}; {INSTALL}", check=False)
+    assert failed.returncode == 1
+    assert "written by everyone" in failed.stdout
+
+
+def test_no_start_leaves_the_rest_to_pmcd_and_domain_h_is_heeded(node):
+    node.write(CONFIG, SWITCHES)
+    node.write(f"{PMDA}/domain.h", "#define HWPERF 418\n")
+    node.run(f"{INSTALL} --no-start --user pcp")
+    assert not node.succeeds("pgrep pmcd")
+    assert node.output(f"{AS_NOBODY} hwperf lock -- echo free") == "free"
+    node.start_pmcd()
+    node.wait_until(f"! ls {PMDA}/.NeedInstall*")
+    node.wait_for_values("hwperf.event.switches.value")
+    assert node.agent_line()[5:] == ["-d", "418", "-U", "pcp"]
+    assert "PMID: 418." in node.output("pminfo -m hwperf.event.switches.value")
+
+
+@pytest.mark.skipif(not Path(C_AGENT, "Install").exists(), reason="PCP's perfevent is not here")
+def test_switch_from_the_perfevent_agent_and_back(node):
+    metric = "perfevent.hwcounters.software.context_switches.value"
+    node.write("/etc/pcp/perfevent/perfevent.conf", DYNAMIC_EVENT)
+    node.write(CONFIG, "# mine, with no end of line")
+    node.start_pmcd()
+    node.run(f"cd {C_AGENT}; ./Install")
+    node.wait_for_values(metric)
+
+    refused = node.run(f"{INSTALL} --perfevent", check=False)
+    assert refused.returncode == 1
+    assert f"cd {C_AGENT} && sudo ./Remove" in refused.stdout
+    assert node.output(f"cat {CONFIG}") == "# mine, with no end of line"
+
+    node.run(f"cd {C_AGENT}; ./Remove; {INSTALL} --perfevent; {PMDA}/Install --perfevent")
+    assert node.output(f"grep -c perfevent] {CONFIG}") == "1"
+    node.wait_for_values(metric)
+    assert "PMID: 417." in node.output(f"pminfo -m {metric}")
+    node.run(f"{C_AGENT}/perfalloc -D & echo $! >/run/job")
+    node.wait_until("pmprobe -v perfevent.active | grep ' 1 0$'")
+    node.run("kill $(cat /run/job)")
+
+    node.write(CONFIG, "")
+    node.run(f"{PMDA}/Install")
+    assert not node.succeeds("pminfo perfevent")
+    node.run(f"{PMDA}/Install --perfevent; {PMDA}/Remove")
+    assert not node.succeeds("grep perfevent /var/lib/pcp/pmns/root")
+    node.run(f"cd {C_AGENT}; ./Install")
+    node.wait_for_values(metric)
+
+
+@pytest.mark.skipif(not os.environ.get("HWPERF_TEST_BUILD"), reason="set HWPERF_TEST_BUILD=1")
+class TestFromSource:
+    """These compile the last commit from nothing, which takes minutes."""
+
+    @pytest.fixture
+    def node(self):
+        cargo = Path(os.environ.get("CARGO_HOME", Path.home() / ".cargo"))
+        rustup = Path(os.environ.get("RUSTUP_HOME", Path.home() / ".rustup"))
+        with Node() as machine:
+            machine.write(CONFIG, SWITCHES)
+            machine.write(
+                "/run/rust",
+                f"export PATH={cargo}/bin:$PATH CARGO_HOME={cargo} RUSTUP_HOME={rustup}\n"
+                "export CARGO_NET_OFFLINE=true CARGO_PROFILE_RELEASE_LTO=off\n"
+                "export CARGO_PROFILE_RELEASE_OPT_LEVEL=0 CARGO_PROFILE_RELEASE_CODEGEN_UNITS=16\n",
+            )
+            machine.run(f"git -c safe.directory='*' clone -q {REPO} /tmp/clone")
+            yield machine
+
+    def test_install_builds_a_clean_clone(self, node):
+        node.run(". /run/rust; /tmp/clone/Install; rm -r /tmp/clone", timeout=1800)
+        node.wait_for_values("hwperf.event.switches.value")
+
+    def test_cargo_install_gives_a_whole_agent(self, node):
+        install = "cargo install --locked --root /tmp/cargo --git file:///tmp/clone hwperf"
+        # Offline, cargo would not even read a local URL; all crates are at hand in any case.
+        node.run(
+            f". /run/rust; cd /tmp/clone; cargo vendor -q /tmp/crates >/dev/null; cd /; "
+            f"CARGO_NET_OFFLINE=false {install} "
+            "--config 'source.crates-io.replace-with=\"local\"' "
+            "--config 'source.local.directory=\"/tmp/crates\"'",
+            timeout=1800,
+        )
+        node.run("rm -r /tmp/clone; /tmp/cargo/bin/hwperf setup; rm -r /tmp/cargo")
+        node.run(f"{PMDA}/Install")
+        node.wait_for_values("hwperf.event.switches.value")
+        assert node.succeeds("hwperf status")

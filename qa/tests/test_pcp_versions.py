@@ -1,0 +1,79 @@
+"""One binary on three generations of PCP, from Debian's packages, unpacked and never installed."""
+
+import os
+import platform
+
+import pytest
+
+from harness import BIN, REPO, run
+from harness.downloads import debian_tree
+from harness.node import CONFIG, PMDA, SWITCHES, Node
+
+pytestmark = pytest.mark.skipif(
+    not os.environ.get("HWPERF_TEST_PCP_VERSIONS"), reason="set HWPERF_TEST_PCP_VERSIONS=1"
+)
+
+ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}[platform.machine()]
+RUN_TIME = """
+    base-files base-passwd bash coreutils dash diffutils findutils gawk gcc grep hostname libc-bin
+    libc6-dev linux-perf make mount pcp procps python3-pytest sed strace util-linux
+"""
+# What the packages' own scripts would have done.
+CONFIGURE = """
+    cp /usr/share/base-passwd/passwd.master /etc/passwd
+    cp /usr/share/base-passwd/group.master /etc/group
+    echo pcp:x:999:999::/var/lib/pcp:/bin/false >>/etc/passwd
+    echo pcp:x:999: >>/etc/group
+    echo "127.0.0.1 localhost $(hostname)" >/etc/hosts
+    ln -sf gcc /usr/bin/cc
+    ln -sf which.debianutils /usr/bin/which
+    mkdir -p /var/log/pcp/pmcd
+    chown -R pcp:pcp /var/log/pcp /var/lib/pcp/tmp /var/lib/pcp/config/pmda
+"""
+END_TO_END = "qa/tests/test_agent*.py"
+
+
+@pytest.fixture(
+    scope="module", params=[("bookworm", "6.0."), ("trixie", "6.3."), ("sid", "7.")], ids=str
+)
+def node(request):
+    suite, version = request.param
+    with Node(base=debian_tree(suite, ARCHITECTURE, RUN_TIME.split())) as machine:
+        machine.run(CONFIGURE)
+        assert f"version {version}" in machine.output("pminfo --version")
+        yield machine
+
+
+def test_end_to_end(root, node):
+    scratch = f"mkdir /tmp/repo; cd {REPO}; cp -r qa config pyproject.toml pmns help docs /tmp/repo"
+    tests = f"HWPERF_BIN={BIN} python3 -m pytest {END_TO_END}"
+    print(node.run(f"{scratch}; cd /tmp/repo; {tests}", timeout=1200).stdout)
+
+
+def test_install_and_remove(root, node):
+    node.write(CONFIG, SWITCHES)
+    node.run(f"{REPO}/Install --from {BIN}")
+    node.wait_for_values("hwperf.event.switches.value")
+    node.run(f"{PMDA}/Remove")
+    assert not node.succeeds("pminfo hwperf")
+
+
+@pytest.mark.parametrize(
+    ("suite", "libpcp", "version"),
+    [("bullseye", "libpcp3-dev", "5.2."), ("sid", "libpcp4-dev", "7.")],
+)
+def test_source_builds_against_headers(root, suite, libpcp, version):
+    tree = debian_tree(suite, ARCHITECTURE, ["libc6-dev", "libpcp-pmda3-dev", libpcp])
+    assert f"PCP_VERSION={version}" in (tree / "etc/pcp.conf").read_text()
+    target = REPO / "target/headers"
+    env = os.environ | {"BINDGEN_EXTRA_CLANG_ARGS": f"--sysroot={tree}"}
+    run("cargo", "build", "--locked", "--target-dir", target, cwd=REPO, env=env, timeout=1800)
+    outputs = target.glob("debug/build/hwperf-*/output")
+    headers_read = max(outputs, key=lambda path: path.stat().st_mtime).read_text()
+    assert f"{tree}/usr/include/pcp/pmda.h" in headers_read
+
+    # The layouts that those headers gave must suit this machine's library too.
+    with Node(target) as machine:
+        machine.write(CONFIG, SWITCHES)
+        machine.run(f"{REPO}/Install --from {target}/debug")
+        machine.wait_for_values("hwperf.event.switches.value")

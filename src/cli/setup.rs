@@ -1,0 +1,151 @@
+//! `hwperf setup`: writes the PMDA directory from what is compiled in, so that `cargo install`
+//! gives a whole agent. `Install` and the packages get their files the same way.
+
+use std::collections::BTreeMap;
+use std::fs::{self, DirBuilder, File, Permissions};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode};
+
+use clap::CommandFactory;
+use clap_complete::Shell;
+
+use super::{Cli, Outcome, manual, print_lines};
+use crate::config::pcp_env;
+
+/// Files of the source tree, as listed by `build.rs`.
+const CONFIG: &[(&str, &[u8])] = include!(concat!(env!("OUT_DIR"), "/config_files.rs"));
+/// The one folder whose every file is ours, so that an upgrade can drop some.
+const SHIPPED: &str = "shipped";
+const PROGRAM: u32 = 0o755;
+const DATA: u32 = 0o644;
+
+/// Write the agent's PMDA directory, ready for its Install script
+///
+/// Copies this program and the pmdahwperf beside it, and adds the scripts, the namespace, the
+/// drop-ins, the man pages and the shell completions. Use it after `cargo install`; a package or a
+/// source tree does not need it.
+#[derive(clap::Args)]
+pub struct Options {
+    /// Where to write [default: $PCP_PMDAS_DIR/hwperf]
+    #[arg(value_hint = clap::ValueHint::DirPath)]
+    dir: Option<PathBuf>,
+}
+
+/// Mode and contents, by path within the directory.
+type Files = BTreeMap<PathBuf, (u32, Vec<u8>)>;
+
+pub fn run(options: Options) -> Outcome {
+    let dir = options.dir.unwrap_or_else(|| pcp_env::pmdas_dir().join("hwperf"));
+    refuse_foreign(&dir)?;
+    let files = files()?;
+    for (name, (mode, contents)) in &files {
+        let path = dir.join(name);
+        replace(&path, *mode, contents).map_err(|error| about(&path, &error))?;
+    }
+    prune(&dir, Path::new(SHIPPED), &files)?;
+    print_lines(&[format!("Now run: sudo {}", dir.join("Install").display())])?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn refuse_foreign(dir: &Path) -> io::Result<()> {
+    let in_use = fs::read_dir(dir).is_ok_and(|mut entries| entries.next().is_some());
+    let ours = dir.ends_with("hwperf") || dir.join("pmdahwperf").exists();
+    if in_use && !ours {
+        Err(about(dir, &io::Error::other("holds other files; name a new or empty folder")))
+    } else if dir.join("Install").is_symlink() {
+        Err(about(dir, &io::Error::other("belongs to the hwperf package; upgrade that instead")))
+    } else {
+        Ok(())
+    }
+}
+
+fn files() -> io::Result<Files> {
+    let tool = std::env::current_exe()?;
+    let agent = tool.with_file_name("pmdahwperf");
+    let read = |path: &Path| fs::read(path).map_err(|error| about(path, &error));
+    let mut files = Files::from([
+        ("hwperf".into(), (PROGRAM, read(&tool)?)),
+        ("pmdahwperf".into(), (PROGRAM, read(&agent)?)),
+        ("Install".into(), (PROGRAM, include_bytes!("../../Install").into())),
+        ("Remove".into(), (PROGRAM, include_bytes!("../../Remove").into())),
+        ("pmns".into(), (DATA, printed_by(&agent, "pmns")?)),
+        ("help".into(), (DATA, printed_by(&agent, "help")?)),
+    ]);
+    let mut ship = |name: &str, contents: &[u8]| {
+        let mode = if contents.starts_with(b"#!") { PROGRAM } else { DATA };
+        files.insert(Path::new(SHIPPED).join(name), (mode, contents.into()));
+    };
+    for (name, contents) in CONFIG {
+        ship(&grouped(name), contents);
+    }
+    ship("share/man/man1/hwperf.1", &manual::page(Cli::command())?);
+    ship("share/man/man1/pmdahwperf.1", include_bytes!("../../man/pmdahwperf.1"));
+    ship("share/man/man5/hwperf.toml.5", include_bytes!("../../man/hwperf.toml.5"));
+    for (shell, name) in [
+        (Shell::Bash, "share/bash-completion/completions/hwperf"),
+        (Shell::Fish, "share/fish/vendor_completions.d/hwperf.fish"),
+        (Shell::Zsh, "share/zsh/site-functions/_hwperf"),
+    ] {
+        let mut script = Vec::new();
+        clap_complete::generate(shell, &mut Cli::command(), "hwperf", &mut script);
+        ship(name, &script);
+    }
+    Ok(files)
+}
+
+/// pmlogconf and pmieconf want each agent's files in a folder of its own.
+fn grouped(name: &str) -> String {
+    ["config/pmlogconf/", "config/pmieconf/"]
+        .iter()
+        .find_map(|tool| {
+            let file = name.strip_prefix(tool).filter(|file| !file.contains('/'))?;
+            Some(format!("{tool}hwperf/{file}"))
+        })
+        .unwrap_or_else(|| name.into())
+}
+
+/// Asking the agent also proves that it can run here, before anything is written.
+fn printed_by(agent: &Path, what: &str) -> io::Result<Vec<u8>> {
+    let output =
+        Command::new(agent).args(["--print", what]).output().map_err(|e| about(agent, &e))?;
+    if output.status.success() {
+        Ok(output.stdout)
+    } else {
+        Err(about(agent, &io::Error::other(String::from_utf8_lossy(output.stderr.trim_ascii()))))
+    }
+}
+
+/// By renaming, since the old file may be a running program.
+fn replace(path: &Path, mode: u32, contents: &[u8]) -> io::Result<()> {
+    if let Some(folder) = path.parent() {
+        DirBuilder::new().recursive(true).mode(0o755).create(folder)?;
+    }
+    let draft = path.with_added_extension(format!("{}.new", std::process::id()));
+    let mut file = File::create_new(&draft)?;
+    let written = file
+        .write_all(contents)
+        .and_then(|()| file.set_permissions(Permissions::from_mode(mode)))
+        .and_then(|()| file.sync_all());
+    // A program cannot be run while it is open for writing.
+    drop(file);
+    written.and_then(|()| fs::rename(&draft, path)).inspect_err(|_| drop(fs::remove_file(&draft)))
+}
+
+fn prune(dir: &Path, folder: &Path, keep: &Files) -> io::Result<()> {
+    for entry in fs::read_dir(dir.join(folder))? {
+        let entry = entry?;
+        let name = folder.join(entry.file_name());
+        if entry.file_type()?.is_dir() {
+            prune(dir, &name, keep)?;
+        } else if !keep.contains_key(&name) {
+            fs::remove_file(entry.path()).map_err(|error| about(&entry.path(), &error))?;
+        }
+    }
+    Ok(())
+}
+
+fn about(path: &Path, error: &io::Error) -> io::Error {
+    io::Error::new(error.kind(), format!("{}: {error}", path.display()))
+}
