@@ -7,6 +7,9 @@ use std::{env, fs, io};
 fn main() -> io::Result<()> {
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
     bindings().write_to_file(out.join("pcp.rs"))?;
+    // For the agent alone, so that `hwperf` runs without PCP. Not a #[link] in the program: GNU ld,
+    // which aarch64 uses, drops a library that comes before the code that needs it.
+    println!("cargo::rustc-link-arg-bin=pmdahwperf=-lpcp_pmda");
 
     println!("cargo::rerun-if-changed=config");
     let mut entries = Vec::new();
