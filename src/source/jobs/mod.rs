@@ -1,14 +1,13 @@
 //! Batch jobs, charged with what the other sources count.
 
+mod metrics;
+
 use super::*;
+pub use metrics::fixed_metrics;
 
 #[derive(Clone, Debug, Default, PartialEq, serde::Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {}
-
-pub fn fixed_metrics() -> Vec<Metric> {
-    Vec::new()
-}
 
 pub fn capabilities(_sysroot: &Sysroot) -> Vec<caps::Capability> {
     Vec::new()
