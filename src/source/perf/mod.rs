@@ -1,65 +1,323 @@
 //! Core and uncore counters, through perf_event_open.
+//!
+//! `machine` describes the node, `event` and `presets` say what to count on it, `plan` turns that
+//! into groups, and `count` opens and reads them. This file ties them to the config, the lock and time.
 
-use super::*;
+mod cgroup;
+mod check;
+mod count;
+mod cpulist;
+mod event;
+mod health;
+mod layout;
+mod list;
+mod machine;
+mod metrics;
+mod perfevent;
+mod plan;
+mod presets;
+mod settings;
+mod splits;
 
-#[derive(Clone, Debug, Default, PartialEq, serde::Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Settings {}
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use caps::Capability;
+
+use super::{Context, Fetch, Health, Revision, Source, State};
+use crate::lock::Permit;
+use crate::metric::{Indom, Instance, Metric, MetricId, Values};
+use crate::sysroot::Sysroot;
+pub use cgroup::{CgroupCounters, CgroupPlan};
+pub use check::check;
+use count::{Bank, OpenBatch, Opener};
+pub use cpulist::CpuList;
+use layout::Layout;
+pub use list::list;
+use machine::Machine;
+pub use metrics::{CPU_INDOM, EVENT_INDOM};
+pub use perfevent::Settings as PerfeventSettings;
+pub use settings::Settings;
+use splits::Splits;
+
+#[cfg(fuzzing)]
+pub use {
+    cpulist::fuzz as fuzz_cpu_list, event::fuzz_syntax, machine::fuzz_format, perfevent::fuzz_conf,
+};
+
+/// A fetch looks for CPUs that came online at most this often. Those that go are seen at once.
+const HOTPLUG_INTERVAL: Duration = Duration::from_secs(1);
+/// CPUs change state in bursts, and each reopening reads all of sysfs.
+const REOPEN_INTERVAL: Duration = Duration::from_millis(250);
+/// AMD's fastest uncore event needs over half an hour to fill 47 bits.
+const DRAIN_INTERVAL: Duration = Duration::from_secs(300);
+const FIRST_RETRY: Duration = Duration::from_secs(1);
+const LONGEST_RETRY: Duration = Duration::from_secs(60);
 
 pub fn fixed_metrics() -> Vec<Metric> {
-    Vec::new()
+    metrics::fixed().map(|(metric, ..)| metric).collect()
 }
 
-pub fn capabilities(_sysroot: &Sysroot) -> Vec<caps::Capability> {
-    Vec::new()
+pub fn capabilities(sysroot: &Sysroot) -> Vec<Capability> {
+    // The kernel that answers our calls is the host's, whatever the system root shows.
+    let setting = |name: &str| {
+        let read =
+            |root: &Sysroot| root.read(format!("/proc/sys/kernel/{name}"))?.parse::<i32>().ok();
+        read(&Sysroot::default()).or_else(|| read(sysroot))
+    };
+    // Debian's and Ubuntu's levels above 2 refuse CAP_PERFMON, and Linux before 5.8 lacks it.
+    let perfmon_will_do = setting("perf_event_paranoid").is_some_and(|level| level <= 2)
+        && setting("cap_last_cap")
+            .is_some_and(|last| last >= Capability::CAP_PERFMON.index().into());
+    vec![if perfmon_will_do { Capability::CAP_PERFMON } else { Capability::CAP_SYS_ADMIN }]
 }
 
-pub fn check(
-    _settings: &Settings,
-    _perfevent: Option<&PerfeventSettings>,
-    _sysroot: &Sysroot,
-) -> Report {
-    Report::default()
+pub struct Perf {
+    context: Context,
+    settings: Settings,
+    keep_energy: bool,
+    conf: perfevent::ConfState,
+    clients: perfevent::Clients,
+    layout: Arc<Layout>,
+    bank: Bank,
+    splits: Splits,
+    permit: Option<Permit>,
+    revision: Revision,
+    health: Health,
+    /// What the plan foresees that an admin should know.
+    notes: Vec<String>,
+    /// The kernel's list of online CPUs, as the plan saw it.
+    online: Option<String>,
+    timers: Timers,
 }
 
-pub struct Perf;
+#[derive(Default)]
+struct Timers {
+    hotplug_checked: Option<Instant>,
+    reopened: Option<Instant>,
+    /// When to open again what died or failed, and the wait after the next failure.
+    reopen: Option<Instant>,
+    retry_wait: Duration,
+    /// When to see whether new groups have run.
+    verify: Option<Instant>,
+    drain: Option<Instant>,
+}
 
 impl Perf {
-    pub fn new(_context: Context) -> Self {
-        Self
+    pub fn new(context: Context) -> Self {
+        Self {
+            context,
+            settings: Settings::default(),
+            keep_energy: false,
+            conf: perfevent::ConfState::default(),
+            clients: perfevent::Clients::default(),
+            layout: Arc::default(),
+            bank: Bank::default(),
+            splits: Splits::default(),
+            permit: None,
+            revision: Revision::default(),
+            health: Health::default(),
+            notes: Vec::new(),
+            online: None,
+            timers: Timers::default(),
+        }
     }
 
     pub fn configure(
         &mut self,
-        _settings: &Settings,
-        _perfevent: Option<&PerfeventSettings>,
-        _keep_energy: bool,
+        settings: &Settings,
+        perfevent: Option<&PerfeventSettings>,
+        keep_energy: bool,
     ) {
+        if self.timers.reopened.is_none() {
+            count::raise_descriptor_limit();
+        }
+        (self.settings, self.keep_energy) = (settings.clone(), keep_energy);
+        self.conf.load(perfevent);
+        self.bank.min_interval = settings.min_interval;
+        self.timers.retry_wait = Duration::ZERO;
+        self.replan();
+        self.reopen();
+        self.assess();
     }
+
+    /// The per-CPU events as they are now, for counting them in a cgroup.
+    pub fn cgroup_plan(&self) -> CgroupPlan {
+        CgroupPlan::new(Arc::clone(&self.layout), self.settings.min_interval)
+    }
+
+    fn replan(&mut self) {
+        let sysroot = &self.context.sysroot;
+        self.online = sysroot.read(machine::ONLINE);
+        let layout = Layout::new(
+            &self.settings,
+            self.conf.current(),
+            Machine::read(sysroot),
+            &self.context.ids,
+        );
+        self.revision.metrics += u64::from(!layout.has_metrics_of(&self.layout));
+        self.layout = Arc::new(layout);
+    }
+
+    /// Brings the open groups in line with the plan.
+    fn reopen(&mut self) {
+        let plan = &self.layout.plan;
+        let batches = plan::pack(plan, &self.splits.limits);
+        self.bank.install(plan, &batches, &Opener::new(None));
+        let note = |pmu| format!("the {pmu} events do not fit at once and take turns");
+        self.notes = health::multiplexed(plan, &batches).into_iter().map(note).collect();
+        self.follow_gate();
+
+        let (now, timers) = (Instant::now(), &mut self.timers);
+        let incomplete = self.bank.batches().iter().any(OpenBatch::is_incomplete);
+        timers.retry_wait = if incomplete {
+            (timers.retry_wait * 2).clamp(FIRST_RETRY, LONGEST_RETRY)
+        } else {
+            Duration::ZERO
+        };
+        timers.reopen = incomplete.then(|| now + timers.retry_wait);
+        timers.reopened = Some(now);
+    }
+
+    fn follow_gate(&mut self) {
+        let had_permit = self.permit.is_some();
+        let permit = self.context.cpu_gate.enter();
+        self.bank.switch(permit.is_some() || self.keep_energy, permit.is_some());
+        // Only now, with the counters off, may the old permit go.
+        self.permit = permit;
+        if had_permit != self.permit.is_some() {
+            self.clients.interrupt();
+        }
+    }
+
+    fn cpus_changed(&self) -> bool {
+        self.context.sysroot.read(machine::ONLINE) != self.online
+    }
+
+    /// Hotplug is looked for only on behalf of a client, so that an idle agent sleeps.
+    fn watch_hotplug(&mut self, now: Instant) {
+        if self
+            .timers
+            .hotplug_checked
+            .is_none_or(|then| then < now && now - then >= HOTPLUG_INTERVAL)
+        {
+            self.timers.hotplug_checked = Some(now);
+            if self.cpus_changed() {
+                (self.context.wake)();
+            }
+        }
+    }
+
+    fn assess(&mut self) {
+        self.health = health::assess(
+            &self.layout.plan,
+            &self.bank,
+            &self.notes,
+            &self.splits.limits,
+            self.conf.error(),
+        );
+    }
+}
+
+/// Counts, but has shown neither that it can run nor that it cannot.
+fn is_unproven(batch: &OpenBatch) -> bool {
+    batch.scarce
+        && batch
+            .groups
+            .iter()
+            .any(|group| group.is_on() && !group.meter.has_run() && !group.meter.is_starved())
 }
 
 impl Source for Perf {
+    fn dynamic_metrics(&self) -> Vec<Metric> {
+        self.layout.dynamic_metrics()
+    }
+
     fn revision(&self) -> Revision {
-        Revision::default()
+        self.revision
     }
 
-    fn instances(&mut self, _indom: Indom) -> Vec<Instance> {
-        Vec::new()
+    fn instances(&mut self, indom: Indom) -> Vec<Instance> {
+        self.watch_hotplug(Instant::now());
+        let inherited = self
+            .layout
+            .stand_in
+            .as_ref()
+            .and_then(|stand_in| stand_in.instances(indom, &self.layout.plan));
+        inherited.unwrap_or_else(|| metrics::instances(indom, &self.layout.plan))
     }
 
-    fn read(&mut self, _id: MetricId, _fetch: &Fetch, _out: &mut Values) {}
+    fn read(&mut self, id: MetricId, fetch: &Fetch, out: &mut Values) {
+        self.watch_hotplug(fetch.now);
+        if let Some(&(series, reading)) = self.layout.served.get(&id) {
+            self.bank.read(series, reading, fetch.now, out);
+            if self.bank.take_news() {
+                (self.context.wake)();
+            }
+        }
+        if let Some(stand_in) = &self.layout.stand_in {
+            let was_interrupted = self.clients.note(fetch, id);
+            let counting = self.permit.is_some() && !was_interrupted;
+            stand_in.read(id, &self.layout.plan, &self.bank, counting, out);
+        }
+    }
 
     fn health(&self) -> Health {
-        Health::new(State::Off, "not built yet")
+        match self.health.state {
+            State::Ok | State::Degraded if self.permit.is_none() => {
+                let kept = if self.keep_energy { ", except energy" } else { "" };
+                Health::new(
+                    State::Released,
+                    format!("a user holds the lock, so the counters are off{kept}"),
+                )
+            }
+            _ => self.health.clone(),
+        }
+    }
+
+    fn lock_changed(&mut self) {
+        self.follow_gate();
+    }
+
+    fn tick(&mut self, now: Instant) -> Option<Instant> {
+        let reopened = self.timers.reopened?;
+        let due = |timer: &mut Option<Instant>| timer.take_if(|at| *at <= now).is_some();
+        if due(&mut self.timers.verify) {
+            self.bank.read_where(now, is_unproven);
+        }
+        if due(&mut self.timers.drain) {
+            self.bank.read_where(now, |batch| batch.overflows);
+        }
+        if self.bank.batches().iter().any(OpenBatch::is_spent) || self.cpus_changed() {
+            self.timers.reopen = Some(reopened + REOPEN_INTERVAL);
+        }
+        let regroup = self.splits.review(&self.bank, now);
+        if due(&mut self.timers.reopen) {
+            self.replan();
+            self.reopen();
+        } else if regroup {
+            self.reopen();
+        }
+        self.assess();
+
+        let (timers, batches) = (&mut self.timers, self.bank.batches());
+        if batches.iter().any(is_unproven) {
+            timers.verify.get_or_insert(now + count::PATIENCE + count::PATIENCE / 4);
+        }
+        if batches.iter().any(|batch| batch.overflows) {
+            timers.drain.get_or_insert(now + DRAIN_INTERVAL);
+        }
+        [timers.reopen, timers.verify, timers.drain, self.splits.expiry].into_iter().flatten().min()
+    }
+
+    fn client_closed(&mut self, client: i32) {
+        self.clients.forget(client);
     }
 }
 
-/// The `[perfevent]` section.
-#[derive(Clone, Debug, Default, PartialEq, serde::Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct PerfeventSettings {}
-
-/// This machine's events whose name holds `filter`, for `hwperf list`.
-pub fn list(_filter: Option<&str>, _sysroot: &Sysroot) -> Report {
-    Report::default()
+/// Property tests try the same cases on every run.
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    Config { rng_seed: RngSeed::Fixed(417), failure_persistence: None, ..Config::default() }
 }

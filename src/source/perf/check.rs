@@ -1,0 +1,195 @@
+//! The perf source's part of `hwperf check`.
+
+use std::collections::BTreeMap;
+
+use serde_json::{Value, json};
+
+use super::count::{self, Bank, Opener};
+use super::event::{Encoding, Open};
+use super::health::{self, Failure};
+use super::layout::Layout;
+use super::machine::Machine;
+use super::plan::{self, Batch, Event, Key, Origin, Plan, SizeLimits};
+use super::presets::Model;
+use super::{CpuList, PerfeventSettings, Settings, metrics, perfevent};
+use crate::ids::IdMap;
+use crate::source::Report;
+use crate::sysroot::Sysroot;
+
+pub fn check(
+    settings: &Settings,
+    perfevent: Option<&PerfeventSettings>,
+    sysroot: &Sysroot,
+) -> Report {
+    let (conf, errors) = match perfevent.map(perfevent::Conf::read).transpose() {
+        Ok(conf) => (conf, Vec::new()),
+        Err(error) => (None, vec![error]),
+    };
+    let layout = Layout::new(settings, conf.as_ref(), Machine::read(sysroot), &IdMap::default());
+    let plan = &layout.plan;
+    let batches = plan::pack(plan, &SizeLimits::default());
+    // The events are never switched on, so this disturbs nobody and needs no lock.
+    let mut bank = Bank::default();
+    if sysroot.is_host() {
+        count::raise_descriptor_limit();
+        bank.install(plan, &batches, &Opener::new(None));
+    }
+    let failures = health::failures(plan, &bank);
+    let json = json!({
+        "processor": processor_json(&plan.machine),
+        "events": events_json(plan, &failures),
+        "skipped": plan.skipped.iter().map(|skip| json!({"name": skip.name, "origin": skip.origin.name(), "reason": skip.reason})).collect::<Value>(),
+        "groups": batches.iter().map(|batch| group_json(batch, plan)).collect::<Value>(),
+    });
+    let Value::Object(json) = json else { return Report::default() };
+    Report { lines: lines(plan, &batches, &failures), json, errors }
+}
+
+fn processor_json(machine: &Machine) -> Value {
+    let processor = &machine.processor;
+    json!({
+        "name": processor.name,
+        "family": processor.family,
+        "model": processor.model,
+        "known_as": Model::of(processor).map(|model| model.name),
+        "nmi_watchdog": machine.watchdog,
+    })
+}
+
+/// The names of the fixed metrics that each event feeds, and its weight in each.
+fn feeds(plan: &Plan) -> Vec<BTreeMap<String, f64>> {
+    let mut feeds = vec![BTreeMap::new(); plan.events.len()];
+    for (metric, key, _) in metrics::fixed().filter(|(_, key, _)| matches!(key, Key::Quantity(_))) {
+        let rows =
+            plan.series.iter().filter(|series| series.key == *key).flat_map(|series| &series.rows);
+        for &(counter, weight) in rows.flat_map(|row| &row.terms) {
+            feeds[plan.counters[counter].event].insert(metric.name.to_string(), weight);
+        }
+    }
+    feeds
+}
+
+fn events_json(plan: &Plan, failures: &[Failure]) -> Value {
+    let mut errors: BTreeMap<&str, String> = BTreeMap::new();
+    for failure in failures {
+        errors.insert(failure.event, health::explain(failure.errno, plan));
+    }
+    let describe = |(event, feeds): (&Event, _)| {
+        json!({
+            "name": event.name,
+            "event": event.text,
+            "origin": event.origin.name(),
+            "scale": event.resolved.scale,
+            "unit": event.resolved.unit,
+            "gauge": event.resolved.snapshot,
+            "feeds": feeds,
+            "error": errors.get(event.name.as_str()),
+            "opens": event.resolved.opens.iter().map(|open| open_json(open, plan)).collect::<Value>(),
+        })
+    };
+    plan.events.iter().zip(feeds(plan)).map(describe).collect()
+}
+
+fn open_json(open: &Open, plan: &Plan) -> Value {
+    let Encoding { kind, config, exclude } = open.encoding;
+    let pmu = &plan.machine.pmus[open.pmu];
+    let instance = |cpu| Some(plan.machine.topology.cpu(cpu)?.place(pmu.scope()).to_string());
+    json!({
+        "pmu": pmu.name,
+        "type": kind,
+        "config": config[0],
+        "config1": config[1],
+        "config2": config[2],
+        "config3": config[3],
+        "exclude_user": exclude.user,
+        "exclude_kernel": exclude.kernel,
+        "exclude_hv": exclude.hypervisor,
+        "exclude_host": exclude.host,
+        "exclude_guest": exclude.guest,
+        "cpus": open.cpus.as_slice(),
+        "instances": open.cpus.iter().filter_map(instance).collect::<Value>(),
+    })
+}
+
+fn group_json(batch: &Batch, plan: &Plan) -> Value {
+    let names = batch
+        .counters
+        .iter()
+        .map(|&counter| plan.events[plan.counters[counter].event].name.as_str());
+    json!({
+        "pmu": plan.machine.pmus[batch.pmu].name,
+        "cpu": batch.cpu,
+        "events": names.collect::<Value>(),
+        "added_slots_leader": batch.leader.is_some(),
+        "multiplexed": batch.turns > 1,
+    })
+}
+
+/// Where an event is opened, with the boxes of a family that agree folded into one.
+fn opens_text(event: &Event, plan: &Plan) -> String {
+    let pmu = |open: &Open| &plan.machine.pmus[open.pmu];
+    let alike = |a: &Open, b: &Open| {
+        pmu(a).family() == pmu(b).family() && a.encoding.config == b.encoding.config
+    };
+    let describe = |opens: &[Open]| {
+        let (first, cpus) =
+            (&opens[0], opens.iter().flat_map(|open| open.cpus.iter()).collect::<CpuList>());
+        let mut text = match opens.len() {
+            1 => format!("{} type {}", pmu(first).name, first.encoding.kind),
+            boxes => format!("{boxes} x {}", pmu(first).family()),
+        };
+        text += &format!(" config {:#x}", first.encoding.config[0]);
+        for word in (1..4).filter(|&word| first.encoding.config[word] != 0) {
+            text += &format!(" config{word} {:#x}", first.encoding.config[word]);
+        }
+        format!("{text} on CPU {cpus}")
+    };
+    event.resolved.opens.chunk_by(alike).map(describe).collect::<Vec<_>>().join("; ")
+}
+
+fn lines(plan: &Plan, batches: &[Batch], failures: &[Failure]) -> Vec<String> {
+    let processor = &plan.machine.processor;
+    let known_as = Model::of(processor)
+        .map_or("not a model with events of its own in hwperf", |model| model.name);
+    let name = if processor.name.is_empty() { "unnamed" } else { &processor.name };
+    let mut lines = vec![format!("processor: {name} ({known_as}), counting on CPU {}", plan.cpus)];
+    if plan.events.iter().any(|event| event.origin == Origin::Fallback) {
+        lines.push("no core PMU: software events stand in for the ipc preset".into());
+    }
+    let width = |text: fn(&Event) -> &str| {
+        plan.events.iter().map(|event| text(event).len()).max().unwrap_or(0).min(40)
+    };
+    let (names, texts) = (width(|event| &event.name), width(|event| &event.text));
+    for event in &plan.events {
+        lines.push(format!(
+            "{:names$}  {:texts$}  {}",
+            event.name,
+            event.text,
+            opens_text(event, plan)
+        ));
+    }
+    lines.push(format!("{} counters in {} groups", plan.counters.len(), batches.len()));
+    for pmu in health::multiplexed(plan, batches) {
+        let watchdog = if plan.machine.watchdog && pmu.starts_with("cpu") {
+            "; the NMI watchdog holds one counter"
+        } else {
+            ""
+        };
+        lines.push(format!(
+            "the {pmu} events do not fit at once: they take turns and are scaled{watchdog}"
+        ));
+    }
+    lines.extend(plan.skipped.iter().map(|skip| format!("skipped {}: {}", skip.name, skip.reason)));
+    match failures {
+        [first, ..] if failures.iter().all(|failure| health::is_refusal(failure.errno)) => {
+            lines.push(format!(
+                "this user cannot try the events: {}",
+                health::explain(first.errno, plan)
+            ));
+        }
+        _ => lines.extend(failures.iter().map(|Failure { event, cpus, errno }| {
+            format!("cannot open {event} on CPU {cpus}: {}", health::explain(*errno, plan))
+        })),
+    }
+    lines
+}

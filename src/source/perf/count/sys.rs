@@ -1,0 +1,87 @@
+//! The system calls.
+
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+
+use nix::errno::Errno;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use perf_event_open_sys::{bindings, ioctls, perf_event_open};
+
+use super::super::event::Encoding;
+
+/// A group read gives the number of members, the time enabled and the time running, then the counts.
+pub const HEADER: usize = 3;
+
+/// Opens events, for every task or for one cgroup.
+pub struct Opener<'a> {
+    cgroup: Option<BorrowedFd<'a>>,
+    /// Descriptors from here up are left for the lockfile, the config and the log.
+    ceiling: u64,
+}
+
+impl<'a> Opener<'a> {
+    pub fn new(cgroup: Option<BorrowedFd<'a>>) -> Self {
+        let limit = descriptor_limit();
+        Self { cgroup, ceiling: limit - (limit / 4).min(128) }
+    }
+
+    pub fn is_for_cgroup(&self) -> bool {
+        self.cgroup.is_some()
+    }
+
+    /// A leader starts disabled and its members enabled, so that the leader alone switches them all.
+    pub fn open(
+        &self,
+        encoding: Encoding,
+        cpu: u32,
+        leader: Option<&OwnedFd>,
+    ) -> Result<OwnedFd, Errno> {
+        let mut attr = encoding.to_attr();
+        attr.set_disabled(leader.is_none().into());
+        attr.read_format = (bindings::PERF_FORMAT_GROUP
+            | bindings::PERF_FORMAT_TOTAL_TIME_ENABLED
+            | bindings::PERF_FORMAT_TOTAL_TIME_RUNNING)
+            .into();
+        let (pid, scope) =
+            self.cgroup.map_or((-1, 0), |fd| (fd.as_raw_fd(), bindings::PERF_FLAG_PID_CGROUP));
+        let flags = (bindings::PERF_FLAG_FD_CLOEXEC | scope).into();
+        let leader = leader.map_or(-1, AsRawFd::as_raw_fd);
+        // SAFETY: `attr` is whole and states its own size, and a new descriptor is ours alone.
+        let fd = unsafe {
+            OwnedFd::from_raw_fd(Errno::result(perf_event_open(
+                &raw mut attr,
+                pid,
+                cpu as i32,
+                leader,
+                flags,
+            ))?)
+        };
+        // The kernel gives the lowest free number, so a high one means that few are left.
+        if fd.as_raw_fd() as u64 >= self.ceiling { Err(Errno::EMFILE) } else { Ok(fd) }
+    }
+}
+
+pub fn switch(leader: &OwnedFd, on: bool) -> Result<(), Errno> {
+    let request = if on { ioctls::ENABLE } else { ioctls::DISABLE };
+    // SAFETY: the descriptor is open, and neither request takes a pointer.
+    Errno::result(unsafe { request(leader.as_raw_fd(), 0) }).map(drop)
+}
+
+/// Whether the group filled `words` exactly.
+pub fn read(leader: &OwnedFd, words: &mut [u64]) -> bool {
+    let size = size_of_val(words);
+    // SAFETY: `words` is `size` bytes that we may write, and any bytes are valid in it.
+    unsafe { libc::read(leader.as_raw_fd(), words.as_mut_ptr().cast(), size) == size as isize }
+}
+
+pub fn descriptor_limit() -> u64 {
+    getrlimit(Resource::RLIMIT_NOFILE).map_or(u64::MAX, |(soft, _)| soft)
+}
+
+/// Twelve events on 256 CPUs are three times the usual soft limit.
+pub fn raise_descriptor_limit() {
+    if let Err(error) = getrlimit(Resource::RLIMIT_NOFILE)
+        .and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard))
+    {
+        log::warn!("cannot raise the limit on open files: {error}");
+    }
+}

@@ -1,0 +1,179 @@
+//! The arithmetic: from a group's readings to totals that never decrease.
+
+/// A sum that only grows. Fractions are carried, and what is subtracted is owed.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Total {
+    whole: u64,
+    rest: f64,
+}
+
+impl Total {
+    #[inline]
+    pub fn add(&mut self, amount: u64, weight: f64) {
+        if weight == 1.0 && self.rest >= 0.0 {
+            self.whole = self.whole.wrapping_add(amount);
+            return;
+        }
+        self.rest += amount as f64 * weight;
+        // A debt converts to 0.
+        let gained = self.rest as u64;
+        self.whole = self.whole.wrapping_add(gained);
+        self.rest = (self.rest - gained as f64).min(1.0);
+    }
+
+    pub fn whole(self) -> u64 {
+        self.whole
+    }
+
+    pub fn real(self) -> f64 {
+        self.whole as f64 + self.rest.max(0.0)
+    }
+}
+
+/// The totals of one instance of one series. Times are in nanoseconds.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Tally {
+    pub count: Total,
+    /// Switched on.
+    pub enabled: Total,
+    /// On a counter.
+    pub running: Total,
+    /// The time that `count` stands for: `enabled`, less what was too long unseen to estimate.
+    pub covered: Total,
+}
+
+/// What passed between two readings of a group.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Step {
+    pub enabled: u64,
+    pub running: u64,
+    pub covered: u64,
+    /// Turns what was counted while running into an estimate for the time covered.
+    pub scale: f64,
+}
+
+/// Follows one group's times. Scaling each step, not the totals, is what keeps counts from falling.
+#[derive(Debug, Default)]
+pub struct Meter {
+    enabled: u64,
+    running: u64,
+    /// Time enabled since a reading last showed it running.
+    waited: u64,
+    /// A longer wait is starvation, not multiplexing, and no count is made up for it.
+    patience: u64,
+    /// The last step that took any time ran for all of it.
+    unshared: bool,
+}
+
+impl Meter {
+    pub fn new(patience: u64) -> Self {
+        Self { patience, ..Self::default() }
+    }
+
+    pub fn advance(&mut self, enabled: u64, running: u64) -> Step {
+        let step_enabled = enabled.saturating_sub(self.enabled);
+        let step_running = running.saturating_sub(self.running).min(step_enabled);
+        (self.enabled, self.running) = (self.enabled.max(enabled), self.running.max(running));
+        if step_enabled > 0 {
+            self.unshared = step_running == step_enabled;
+        }
+        if step_running == 0 {
+            self.waited += step_enabled;
+            return Step { enabled: step_enabled, running: 0, covered: 0, scale: 1.0 };
+        }
+        let covered = step_enabled + if self.is_starved() { 0 } else { self.waited };
+        self.waited = 0;
+        Step {
+            enabled: step_enabled,
+            running: step_running,
+            covered,
+            scale: covered as f64 / step_running as f64,
+        }
+    }
+
+    pub fn enabled(&self) -> u64 {
+        self.enabled
+    }
+
+    pub fn has_run(&self) -> bool {
+        self.running > 0
+    }
+
+    /// Its counts are up to date.
+    pub fn is_current(&self) -> bool {
+        self.has_run() && self.waited == 0
+    }
+
+    pub fn is_starved(&self) -> bool {
+        self.waited > self.patience
+    }
+
+    pub fn is_unshared(&self) -> bool {
+        self.unshared
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn a_short_wait_is_estimated_and_a_long_one_is_not() {
+        let mut meter = Meter::new(100);
+        assert_eq!(meter.advance(50, 0).covered, 0);
+        assert!(!meter.is_current() && !meter.is_starved());
+        assert_eq!(
+            meter.advance(100, 25),
+            Step { enabled: 50, running: 25, covered: 100, scale: 4.0 }
+        );
+        meter.advance(1000, 25);
+        assert!(meter.is_starved());
+        assert_eq!(
+            meter.advance(1010, 35),
+            Step { enabled: 10, running: 10, covered: 10, scale: 1.0 }
+        );
+        assert!(meter.is_current() && meter.is_unshared());
+    }
+
+    #[test]
+    fn fractions_add_up_and_debts_are_repaid() {
+        let mut total = Total::default();
+        (0..1000).for_each(|_| total.add(1, 0.25));
+        assert_eq!(total.whole(), 250);
+        total.add(30, -1.0);
+        total.add(20, 1.0);
+        assert_eq!(total.whole(), 250);
+        total.add(20, 1.0);
+        assert_eq!(total.whole(), 260);
+    }
+
+    #[test]
+    fn an_unscaled_count_is_exact_beyond_a_double() {
+        let mut total = Total::default();
+        total.add((1 << 60) + 1, 1.0);
+        assert_eq!(total.whole(), (1 << 60) + 1);
+    }
+
+    proptest! {
+        #![proptest_config(crate::source::perf::seeded())]
+        #[test]
+        fn a_steady_rate_is_recovered_however_the_group_is_scheduled(
+            steps in prop::collection::vec((0..300_u64, 0..300_u64, any::<bool>()), 1..60),
+        ) {
+            const RATE: u64 = 7;
+            let (mut meter, mut tally) = (Meter::new(400), Tally::default());
+            let (mut enabled, mut running) = (0, 0);
+            for (on, off, scheduled) in steps {
+                let on = if scheduled { on } else { 0 };
+                (enabled, running) = (enabled + on + off, running + on);
+                let (step, before) = (meter.advance(enabled, running), tally.count.whole());
+                tally.count.add(on * RATE, step.scale);
+                tally.covered.add(step.covered, 1.0);
+                prop_assert!(tally.count.whole() >= before);
+                prop_assert!(tally.count.whole().abs_diff(tally.covered.whole() * RATE) <= 1);
+            }
+        }
+    }
+}

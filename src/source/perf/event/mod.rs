@@ -1,0 +1,89 @@
+//! From an event as an admin writes it to what `perf_event_open` needs.
+
+pub mod generic;
+pub mod libpfm;
+mod resolve;
+mod syntax;
+
+use perf_event_open_sys::bindings::perf_event_attr;
+
+pub use resolve::{Catalogue, NO_CORE_PMU, encode_terms, resolve};
+pub use syntax::{EventSpec, Term};
+
+#[cfg(any(test, fuzzing))]
+pub use syntax::fuzz as fuzz_syntax;
+
+use super::CpuList;
+
+/// The processor modes that an event does not count in.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub struct Exclude {
+    pub user: bool,
+    pub kernel: bool,
+    pub hypervisor: bool,
+    pub host: bool,
+    pub guest: bool,
+}
+
+/// The part of a `perf_event_attr` that says what to count.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub struct Encoding {
+    pub kind: u32,
+    /// `config`, then `config1` to `config3`.
+    pub config: [u64; 4],
+    pub exclude: Exclude,
+}
+
+impl Encoding {
+    pub fn new(kind: u32, config: u64) -> Self {
+        Self { kind, config: [config, 0, 0, 0], exclude: Exclude::default() }
+    }
+
+    pub fn to_attr(self) -> perf_event_attr {
+        let mut attr = perf_event_attr {
+            type_: self.kind,
+            size: size_of::<perf_event_attr>() as u32,
+            ..Default::default()
+        };
+        [attr.config, attr.config1, attr.config2, attr.config3] = self.config;
+        attr.set_exclude_user(self.exclude.user.into());
+        attr.set_exclude_kernel(self.exclude.kernel.into());
+        attr.set_exclude_hv(self.exclude.hypervisor.into());
+        attr.set_exclude_host(self.exclude.host.into());
+        attr.set_exclude_guest(self.exclude.guest.into());
+        attr
+    }
+
+    fn from_attr(attr: &perf_event_attr) -> Self {
+        Self {
+            kind: attr.type_,
+            config: [attr.config, attr.config1, attr.config2, attr.config3],
+            exclude: Exclude {
+                user: attr.exclude_user() != 0,
+                kernel: attr.exclude_kernel() != 0,
+                hypervisor: attr.exclude_hv() != 0,
+                host: attr.exclude_host() != 0,
+                guest: attr.exclude_guest() != 0,
+            },
+        }
+    }
+}
+
+/// One event on one PMU, to be opened once on each of `cpus`.
+#[derive(Debug, Clone)]
+pub struct Open {
+    /// An index into the machine's PMUs.
+    pub pmu: usize,
+    pub encoding: Encoding,
+    pub cpus: CpuList,
+}
+
+/// An event as this machine counts it.
+#[derive(Debug, Clone, Default)]
+pub struct Resolved {
+    pub opens: Vec<Open>,
+    pub scale: Option<f64>,
+    pub unit: Option<String>,
+    /// A gauge, not a count.
+    pub snapshot: bool,
+}

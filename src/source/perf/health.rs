@@ -1,0 +1,169 @@
+//! Says in words what is not being counted, and why.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use nix::errno::Errno;
+
+use super::CpuList;
+use super::count::{Bank, descriptor_limit};
+use super::plan::{Batch, Origin, Plan, SizeLimits};
+use crate::source::{Health, State};
+
+/// The reason is one line, so it names only the first few of anything.
+const SHOWN: usize = 8;
+
+/// An event that did not open.
+pub struct Failure<'a> {
+    pub event: &'a str,
+    pub cpus: CpuList,
+    pub errno: Errno,
+}
+
+pub fn failures<'a>(plan: &'a Plan, bank: &Bank) -> Vec<Failure<'a>> {
+    let mut cpus: BTreeMap<(usize, i32), Vec<u32>> = BTreeMap::new();
+    for &(counter, errno) in bank.failures() {
+        let counter = &plan.counters[counter];
+        cpus.entry((counter.event, errno as i32)).or_default().push(counter.cpu);
+    }
+    let failure = |((event, errno), cpus): ((usize, i32), Vec<u32>)| Failure {
+        event: &plan.events[event].name,
+        cpus: cpus.into_iter().collect(),
+        errno: Errno::from_raw(errno),
+    };
+    cpus.into_iter().map(failure).collect()
+}
+
+pub fn is_refusal(errno: Errno) -> bool {
+    matches!(errno, Errno::EACCES | Errno::EPERM)
+}
+
+/// What an error of perf_event_open means, and its cure.
+pub fn explain(errno: Errno, plan: &Plan) -> String {
+    match errno {
+        _ if is_refusal(errno) => {
+            let grant = match plan.machine.paranoid {
+                Some(level @ 3..) => format!("CAP_SYS_ADMIN (perf_event_paranoid is {level})"),
+                _ => "CAP_PERFMON".to_owned(),
+            };
+            format!(
+                "permission denied: start as root, grant {grant} or set kernel.perf_event_paranoid to 0"
+            )
+        }
+        Errno::EMFILE => format!(
+            "the limit of {} open files is reached: raise RLIMIT_NOFILE",
+            descriptor_limit()
+        ),
+        Errno::ENOENT | Errno::EOPNOTSUPP => "not supported by this processor or kernel".into(),
+        Errno::EINVAL => "the kernel rejects the encoding or its modifiers".into(),
+        Errno::E2BIG => "the kernel is too old for config3".into(),
+        Errno::ENODEV => "the CPU is offline or lacks the feature".into(),
+        Errno::EBUSY => "another user has the PMU to itself".into(),
+        Errno::ENOSYS => "this kernel or sandbox has no perf_event_open".into(),
+        _ => errno.desc().into(),
+    }
+}
+
+/// The PMU families whose events do not all fit at once.
+pub fn multiplexed<'a>(plan: &'a Plan, batches: &[Batch]) -> BTreeSet<&'a str> {
+    batches
+        .iter()
+        .filter(|batch| batch.turns > 1)
+        .map(|batch| plan.machine.pmus[batch.pmu].family())
+        .collect()
+}
+
+fn first_few<T: AsRef<str>>(items: &[T], separator: &str) -> String {
+    let shown: Vec<&str> = items.iter().take(SHOWN).map(T::as_ref).collect();
+    match items.len() - shown.len() {
+        0 => shown.join(separator),
+        more => format!("{} and {more} more", shown.join(separator)),
+    }
+}
+
+/// Puts the names that share a cause before it: `a, b: cause`.
+fn by_cause<'a>(items: impl Iterator<Item = (&'a str, String)>) -> Vec<String> {
+    let mut causes: BTreeMap<String, Vec<&str>> = BTreeMap::new();
+    for (name, cause) in items {
+        causes.entry(cause).or_default().push(name);
+    }
+    causes
+        .into_iter()
+        .map(|(cause, names)| format!("{}: {cause}", first_few(&names, ", ")))
+        .collect()
+}
+
+fn starvation(plan: &Plan, bank: &Bank) -> Vec<String> {
+    let mut starved: BTreeMap<&str, Vec<u32>> = BTreeMap::new();
+    for batch in bank
+        .batches()
+        .iter()
+        .filter(|batch| batch.groups.iter().any(|group| group.meter.is_starved()))
+    {
+        let pmu =
+            plan.machine.by_type(batch.signature.pmu_type).map_or("", |(_, pmu)| pmu.family());
+        starved.entry(pmu).or_default().push(batch.signature.cpu);
+    }
+    let describe = |(pmu, cpus): (&str, Vec<u32>)| {
+        let cpus: CpuList = cpus.into_iter().collect();
+        format!(
+            "starved on CPU {cpus}: another program's pinned or exclusive events hold the {pmu} counters"
+        )
+    };
+    starved.into_iter().map(describe).collect()
+}
+
+/// The state of a source that has its counters.
+pub fn assess(
+    plan: &Plan,
+    bank: &Bank,
+    notes: &[String],
+    limits: &SizeLimits,
+    fault: Option<&str>,
+) -> Health {
+    // Presets and perfevent.conf are written for every machine, so what they lack here is no fault.
+    let skips = |at_fault: bool| {
+        let chosen = plan.skipped.iter().filter(|skip| (skip.origin == Origin::Config) == at_fault);
+        let causes = by_cause(chosen.map(|skip| (skip.name.as_str(), skip.reason.clone())));
+        causes.into_iter().map(|text| format!("skipped {text}"))
+    };
+    let failures = failures(plan, bank);
+    let failed =
+        by_cause(failures.iter().map(|failure| (failure.event, explain(failure.errno, plan))));
+    let mut faults: Vec<String> = fault.map(str::to_owned).into_iter().collect();
+    faults.extend(failed.into_iter().map(|text| format!("cannot open {text}")));
+    faults.extend(starvation(plan, bank));
+    faults.extend(skips(true));
+
+    let mut remarks = Vec::new();
+    let stand_ins: Vec<&str> = plan
+        .events
+        .iter()
+        .filter(|event| event.origin == Origin::Fallback)
+        .map(|event| event.name.as_str())
+        .collect();
+    if !stand_ins.is_empty() {
+        remarks.push(format!(
+            "no core PMU, so counting software events instead ({})",
+            stand_ins.join(", ")
+        ));
+    }
+    if !limits.is_empty() {
+        let cpus: CpuList = limits.keys().map(|(_, cpu)| *cpu).collect();
+        remarks.push(format!(
+            "split the groups on CPU {cpus}, which did not fit beside pinned events"
+        ));
+    }
+    remarks.extend_from_slice(notes);
+    remarks.extend(skips(false));
+
+    let counting = bank.batches().iter().any(|batch| !batch.groups.is_empty());
+    let state = match (counting, faults.is_empty()) {
+        (true, true) => State::Ok,
+        (true, false) => State::Degraded,
+        (false, _) if !failures.is_empty() || fault.is_some() => State::Failed,
+        (false, _) if !plan.skipped.is_empty() => State::Absent,
+        (false, _) => return Health::new(State::Off, "no presets or events are configured"),
+    };
+    faults.extend(remarks);
+    Health::new(state, first_few(&faults, "; "))
+}

@@ -1,0 +1,128 @@
+//! A plan together with the metric ids that it is served under.
+
+use rustc_hash::FxHashMap;
+
+use super::count::Reading;
+use super::event::libpfm::Libpfm;
+use super::machine::Machine;
+use super::metrics::{self, ENABLED, LEVEL, RUNNING, VALUE};
+use super::perfevent::{self, StandIn};
+use super::plan::{Key, Origin, Plan};
+use super::settings::Settings;
+use crate::ids::{IdMap, Slot, Space};
+use crate::metric::{Metric, MetricId};
+
+#[derive(Default)]
+pub struct Layout {
+    pub plan: Plan,
+    /// The series and the reading behind each metric that can have values here.
+    pub served: FxHashMap<MetricId, (usize, Reading)>,
+    pub stand_in: Option<StandIn>,
+    entries: Vec<Entry>,
+}
+
+/// A name under `hwperf.event`.
+struct Entry {
+    name: String,
+    text: String,
+    slot: Slot,
+    /// Its index among the plan's events, unless this machine lacks it.
+    event: Option<usize>,
+}
+
+impl Layout {
+    pub fn new(
+        settings: &Settings,
+        conf: Option<&perfevent::Conf>,
+        machine: Machine,
+        ids: &IdMap,
+    ) -> Self {
+        let mut builder = Plan::begin(settings, machine, &Libpfm);
+        let stand_in = conf.map(|conf| StandIn::plan(conf, &mut builder, ids));
+        let mut layout = Self { plan: builder.finish(), stand_in, ..Self::default() };
+        layout.name_entries(settings, ids);
+        layout.map_metrics();
+        layout
+    }
+
+    fn name_entries(&mut self, settings: &Settings, ids: &IdMap) {
+        let mut entries: std::collections::BTreeMap<&str, _> = settings
+            .events
+            .iter()
+            .map(|(name, spec)| (name.0.as_str(), (spec.text(), None)))
+            .collect();
+        for (index, event) in self.plan.events.iter().enumerate() {
+            if matches!(event.origin, Origin::Config | Origin::Fallback) {
+                entries.insert(&event.name, (&event.text, Some(index)));
+            }
+        }
+        for (name, (text, event)) in entries {
+            match ids.slot(Space::Event, name) {
+                Ok(slot) => self.entries.push(Entry {
+                    name: name.to_owned(),
+                    text: text.to_owned(),
+                    slot,
+                    event,
+                }),
+                Err(reason) => self.plan.skipped.push(super::plan::Skipped {
+                    name: name.to_owned(),
+                    origin: Origin::Config,
+                    reason,
+                }),
+            }
+        }
+    }
+
+    fn map_metrics(&mut self) {
+        let series = &self.plan.series;
+        let find = |key: &Key| series.binary_search_by(|series| series.key.cmp(key)).ok();
+        for (metric, key, reading) in metrics::fixed() {
+            self.served.extend(find(key).map(|index| (metric.id, (index, reading))));
+        }
+        for entry in &self.entries {
+            let Some(index) = find(&Key::Event(entry.name.clone())) else { continue };
+            let value = series[index]
+                .gauge
+                .map_or((VALUE, Reading::Count), |scale| (LEVEL, Reading::Level(scale)));
+            for (leaf, reading) in [value, (ENABLED, Reading::Enabled), (RUNNING, Reading::Running)]
+            {
+                self.served.insert(entry.slot.metric(leaf), (index, reading));
+            }
+        }
+        for (id, key, reading) in self.stand_in.iter().flat_map(StandIn::readings) {
+            self.served.extend(find(&key).map(|index| (id, (index, reading))));
+        }
+    }
+
+    pub fn dynamic_metrics(&self) -> Vec<Metric> {
+        let of_entry = |entry: &Entry| {
+            metrics::of_entry(
+                &entry.name,
+                &entry.text,
+                entry.slot,
+                entry.event.map(|index| &self.plan.events[index]),
+            )
+        };
+        self.entries
+            .iter()
+            .flat_map(of_entry)
+            .chain(self.stand_in.iter().flat_map(StandIn::metrics))
+            .collect()
+    }
+
+    /// Whether `dynamic_metrics` is the same for both.
+    pub fn has_metrics_of(&self, other: &Self) -> bool {
+        fn described<'a>(layout: &'a Layout) -> impl Iterator<Item = impl PartialEq + 'a> {
+            layout.entries.iter().map(|entry| {
+                let resolved = entry.event.map(|index| &layout.plan.events[index].resolved);
+                (
+                    &entry.name,
+                    &entry.text,
+                    resolved.map(|resolved| (resolved.scale, &resolved.unit)),
+                )
+            })
+        }
+        let stand_in = |layout: &Self| layout.stand_in.as_ref().map(StandIn::metrics);
+        described(self).eq(described(other)) && stand_in(self) == stand_in(other)
+    }
+}

@@ -1,0 +1,173 @@
+//! One folder of `/sys/bus/event_source/devices`.
+
+use std::collections::HashSet;
+use std::hash::Hash;
+use std::path::Path;
+
+use perf_event_open_sys::bindings::PERF_TYPE_SOFTWARE;
+
+use super::super::CpuList;
+use super::{Cpu, Field, Scope, Topology, entries, number, same_name, text};
+
+/// What kind of counters a PMU has.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    /// The scarce counters inside a core.
+    Core,
+    /// Counts on every CPU and takes no counter: `software`, `msr`.
+    PerCpu,
+    /// Shared by several CPUs, and read through one of them.
+    Shared(Scope),
+}
+
+#[derive(Debug, Clone)]
+pub struct Pmu {
+    pub name: String,
+    /// `perf_event_attr.type`.
+    pub kind: u32,
+    pub role: Role,
+    /// The online CPUs to open its events on.
+    pub cpus: CpuList,
+    pub formats: Vec<(String, Field)>,
+    pub events: Vec<NamedEvent>,
+}
+
+/// A file in a PMU's `events/`, with its companions.
+#[derive(Debug, Clone, Default)]
+pub struct NamedEvent {
+    pub name: String,
+    pub terms: String,
+    pub scale: Option<f64>,
+    pub unit: Option<String>,
+    /// A gauge, not a count.
+    pub snapshot: bool,
+}
+
+impl Pmu {
+    /// The name less its box number: `uncore_imc` for `uncore_imc_3`.
+    pub fn family(&self) -> &str {
+        self.numbered().0
+    }
+
+    fn numbered(&self) -> (&str, Option<u32>) {
+        let split =
+            self.name.rsplit_once('_').and_then(|(family, n)| Some((family, n.parse().ok()?)));
+        split.map_or((&self.name, None), |(family, n)| (family, Some(n)))
+    }
+
+    pub fn scope(&self) -> Scope {
+        match self.role {
+            Role::Shared(scope) => scope,
+            Role::Core | Role::PerCpu => Scope::Cpu,
+        }
+    }
+
+    pub fn event(&self, name: &str) -> Option<&NamedEvent> {
+        self.events.iter().find(|event| same_name(&event.name, name))
+    }
+
+    pub fn field(&self, name: &str) -> Option<Field> {
+        let own = self.formats.iter().find(|(term, _)| same_name(term, name));
+        own.map(|(_, field)| *field).or_else(|| Field::whole_word(name))
+    }
+
+    /// RAPL, whose readings are a side channel.
+    pub fn is_energy(&self) -> bool {
+        matches!(self.name.as_str(), "power" | "power_core")
+    }
+}
+
+pub(super) fn read_all(root: &Path, topology: &Topology) -> Vec<Pmu> {
+    let devices = root.join("sys/bus/event_source/devices");
+    let mut pmus: Vec<Pmu> = entries(&devices)
+        .into_iter()
+        .filter_map(|name| read(&devices.join(&name), name, topology))
+        .collect();
+    // Software events need no description, and a container may not show one.
+    if !pmus.iter().any(|pmu| pmu.kind == PERF_TYPE_SOFTWARE) {
+        pmus.push(Pmu {
+            name: "software".into(),
+            kind: PERF_TYPE_SOFTWARE,
+            role: Role::PerCpu,
+            cpus: topology.online(),
+            formats: Vec::new(),
+            events: Vec::new(),
+        });
+    }
+    pmus.sort_by(|a, b| a.numbered().cmp(&b.numbered()));
+    pmus
+}
+
+fn read(folder: &Path, name: String, topology: &Topology) -> Option<Pmu> {
+    let kind = number(&folder.join("type"))?;
+    let list = |file| {
+        let mut cpus: CpuList = text(&folder.join(file))?.parse().unwrap_or_default();
+        cpus.retain(|cpu| topology.cpu(cpu).is_some());
+        Some(cpus)
+    };
+    let (role, cpus) = if let Some(cpus) = list("cpus") {
+        (Role::Core, cpus)
+    } else if name == "cpu" {
+        (Role::Core, topology.online())
+    } else if let Some(readers) = list("cpumask") {
+        (Role::Shared(scope_of(&name, &readers, topology)), readers)
+    } else {
+        (Role::PerCpu, topology.online())
+    };
+    let formats = entries(&folder.join("format"))
+        .into_iter()
+        .filter_map(|term| {
+            let field = text(&folder.join("format").join(&term))?.parse().ok()?;
+            Some((term, field))
+        })
+        .collect();
+    Some(Pmu { name, kind, role, cpus, formats, events: read_events(&folder.join("events")) })
+}
+
+fn read_events(folder: &Path) -> Vec<NamedEvent> {
+    const COMPANIONS: [&str; 4] = [".scale", ".unit", ".snapshot", ".per-pkg"];
+    let files = entries(folder);
+    let read_event = |name: &String| {
+        let companion = |suffix| {
+            let file = format!("{name}.{suffix}");
+            files.binary_search(&file).ok().and_then(|_| text(&folder.join(file)))
+        };
+        let printable = |text: String| text.replace(char::is_control, " ");
+        Some(NamedEvent {
+            name: name.clone(),
+            terms: printable(text(&folder.join(name))?),
+            scale: companion("scale")
+                .and_then(|s| s.parse().ok())
+                .filter(|s: &f64| s.is_normal() && *s > 0.0),
+            unit: companion("unit").filter(|unit| !unit.is_empty()).map(printable),
+            snapshot: companion("snapshot").is_some_and(|flag| flag != "0"),
+        })
+    };
+    files
+        .iter()
+        .filter(|name| !COMPANIONS.iter().any(|end| name.ends_with(end)))
+        .filter_map(read_event)
+        .collect()
+}
+
+/// What each of a shared PMU's readers stands for. sysfs does not say, so drivers that we know go by
+/// name, which hotplug cannot change, and the rest by the widest part that has one reader each.
+fn scope_of(name: &str, readers: &CpuList, topology: &Topology) -> Scope {
+    fn apart<T: Eq + Hash>(cpus: &[&Cpu], part: impl Fn(&Cpu) -> T) -> bool {
+        let mut seen = HashSet::new();
+        cpus.iter().all(|cpu| seen.insert(part(cpu)))
+    }
+    let cpus: Vec<&Cpu> = readers.iter().filter_map(|cpu| topology.cpu(cpu)).collect();
+    match name {
+        "cstate_core" | "power_core" => Scope::Core,
+        "cstate_module" => Scope::Cluster,
+        "amd_l3" => Scope::L3,
+        "power" | "cstate_pkg" | "amd_df" => Scope::Socket,
+        _ if name.starts_with("uncore_") || apart(&cpus, |cpu| (cpu.socket, cpu.die)) => {
+            Scope::Socket
+        }
+        _ if apart(&cpus, |cpu| cpu.l3) => Scope::L3,
+        _ if apart(&cpus, |cpu| (cpu.socket, cpu.core)) => Scope::Core,
+        _ => Scope::Cpu,
+    }
+}

@@ -1,0 +1,201 @@
+//! The metrics of `hwperf.cpu`, `hwperf.uncore` and `hwperf.event`, and their instances.
+
+use std::collections::BTreeSet;
+
+use super::count::Reading;
+use super::machine::{Cpu, Place};
+use super::plan::{Event, Family, Key, Plan};
+use super::presets::Quantity;
+use crate::ids::Slot;
+use crate::metric::{Indom, Instance, Metric, MetricId, Semantics, Type, Unit};
+
+/// Of `hwperf.cpu`. An instance's id is its CPU's number.
+pub const CPU_INDOM: Indom = Indom(2);
+/// Of `hwperf.uncore`.
+pub const SOCKET_INDOM: Indom = Indom(3);
+/// Of every `hwperf.event`. A CPU's id is its number; other ids are 2^28 and up.
+pub const EVENT_INDOM: Indom = Indom(4);
+
+const CPU_CLUSTER: u32 = 2;
+const UNCORE_CLUSTER: u32 = 3;
+
+/// The item of its PMID, the end of its name, its series, its unit, and its help.
+type Row = (u32, &'static str, Key, Unit, &'static str, &'static str);
+
+const fn of(quantity: Quantity) -> Key {
+    Key::Quantity(quantity)
+}
+
+#[rustfmt::skip]
+const CPU: &[Row] = &[
+    (0, "enabled", Key::Enabled(Family::Cpu), Unit::NANOSECONDS, "Time for which the CPU's counters were measuring",
+     "The time that the hwperf.cpu counters stand for. It stands still while a user holds the lock or other events \
+      keep ours off the hardware, so divide a counter's rate by this one's to get a true rate."),
+    (1, "running", Key::Running(Family::Cpu), Unit::NANOSECONDS, "Time for which the CPU's events really had a counter",
+     "The mean over the presets' events on this CPU. It grows as fast as hwperf.cpu.enabled unless they take turns on \
+      the hardware; then the ratio is the share that was counted, and the rest of each count is an estimate."),
+    (2, "cycles", of(Quantity::Cycles), Unit::COUNT, "Core clock cycles while the CPU was not halted",
+     "Cycles at the frequency that the core really ran at, in user and kernel mode. From the ipc preset."),
+    (3, "instructions", of(Quantity::Instructions), Unit::COUNT, "Instructions retired",
+     "Instructions that completed, in user and kernel mode. Divide by hwperf.cpu.cycles for IPC. From the ipc preset."),
+    (4, "ref_cycles", of(Quantity::RefCycles), Unit::COUNT, "Base clock cycles while the CPU was not halted",
+     "Cycles at the processor's base frequency, whatever the core ran at. hwperf.cpu.cycles over this is the turbo \
+      or throttling ratio. From the ipc preset; Arm has none."),
+    (5, "flops", of(Quantity::Flops), Unit::COUNT, "Floating-point operations retired",
+     "Single and double precision together. A vector instruction counts once for each element, masked or not, and a \
+      fused multiply-add twice. Intel's x87, half-precision and AMX work is not included. From the flops preset."),
+    (6, "cache.references", of(Quantity::CacheReferences), Unit::COUNT, "Accesses to the cache that perf reports on",
+     "perf's cache-references: the last level on Intel, L2 on AMD Zen and the L1 data cache on Arm. From the cache preset."),
+    (7, "cache.misses", of(Quantity::CacheMisses), Unit::COUNT, "Misses in the cache that perf reports on",
+     "perf's cache-misses, in the same cache as hwperf.cpu.cache.references. From the cache preset."),
+    (8, "cache.l1d_misses", of(Quantity::L1dMisses), Unit::COUNT, "Misses in the L1 data cache",
+     "perf's L1-dcache-load-misses, which on some processors includes lines fetched for stores. From the cache preset."),
+    (9, "branch.instructions", of(Quantity::Branches), Unit::COUNT, "Branch instructions retired",
+     "Branches of every kind, taken or not. From the branch preset."),
+    (10, "branch.misses", of(Quantity::BranchMisses), Unit::COUNT, "Branches mispredicted",
+     "Divide by hwperf.cpu.branch.instructions for the misprediction ratio. From the branch preset."),
+    (11, "topdown.slots", of(Quantity::Slots), Unit::COUNT, "Pipeline slots available",
+     "The chances to issue one operation: cycles times the width of the core. Divide the other topdown counters by this. \
+      On AMD it includes the slots that the sibling thread took. From the topdown preset."),
+    (12, "topdown.retiring", of(Quantity::Retiring), Unit::COUNT, "Pipeline slots that did useful work",
+     "Slots whose operation retired. From the topdown preset."),
+    (13, "topdown.bad_speculation", of(Quantity::BadSpeculation), Unit::COUNT, "Pipeline slots wasted on wrong guesses",
+     "Slots lost to mispredicted branches and pipeline restarts. From the topdown preset."),
+    (14, "topdown.frontend_bound", of(Quantity::FrontendBound), Unit::COUNT, "Pipeline slots left empty by the front end",
+     "Slots for which no instruction had been fetched and decoded in time. From the topdown preset."),
+    (15, "topdown.backend_bound", of(Quantity::BackendBound), Unit::COUNT, "Pipeline slots stalled by the back end",
+     "Slots that waited for memory or for an execution unit. From the topdown preset."),
+];
+
+#[rustfmt::skip]
+const UNCORE: &[Row] = &[
+    (0, "enabled", Key::Enabled(Family::Uncore), Unit::NANOSECONDS, "Time for which the socket's counters were measuring",
+     "The time that the hwperf.uncore.memory counters stand for, or the energy counters where memory is not counted. \
+      It stands still while they are given up, so divide a counter's rate by this one's to get a true rate."),
+    (1, "running", Key::Running(Family::Uncore), Unit::NANOSECONDS, "Time for which the socket's events really had a counter",
+     "The mean over the events behind hwperf.uncore.enabled. Their ratio is the share that was counted; the rest is an estimate."),
+    (2, "memory.read", of(Quantity::MemoryRead), Unit::BYTES, "Bytes read from DRAM",
+     "Summed over the socket's memory controllers, for all cores and devices. Zen 2 and 3 give only the total. From the memory preset."),
+    (3, "memory.write", of(Quantity::MemoryWrite), Unit::BYTES, "Bytes written to DRAM",
+     "Writes of all cores and devices, summed over the socket's memory controllers. Zen 2 and 3 give only the total. From the memory preset."),
+    (4, "memory.total", of(Quantity::MemoryTotal), Unit::BYTES, "Bytes read from and written to DRAM",
+     "Its rate is the socket's memory bandwidth. From the memory preset."),
+    (5, "energy.enabled", Key::Enabled(Family::Energy), Unit::NANOSECONDS, "Time for which the socket's energy was measured",
+     "The time that the energy counters stand for. They are read at most every 100 ms, and go on under the lock if \
+      lock.keep_energy is set, so divide their rates by this one's to get true power."),
+    (6, "energy.package", of(Quantity::PackageEnergy), Unit::MICROJOULES, "Energy used by the processor package",
+     "RAPL's figure for the whole socket, cores and uncore. Its rate is in microwatts. From the energy preset."),
+    (7, "energy.dram", of(Quantity::DramEnergy), Unit::MICROJOULES, "Energy used by the socket's DRAM",
+     "RAPL's figure for the memory attached to the socket, which Intel's servers give. Its rate is in microwatts. From the energy preset."),
+];
+
+/// Every fixed metric, with the series and the reading behind it.
+pub fn fixed() -> impl Iterator<Item = (Metric, &'static Key, Reading)> {
+    let families =
+        [("cpu", CPU_CLUSTER, CPU_INDOM, CPU), ("uncore", UNCORE_CLUSTER, SOCKET_INDOM, UNCORE)];
+    families.into_iter().flat_map(|(family, cluster, indom, rows)| {
+        rows.iter().map(move |(item, name, key, unit, summary, help)| {
+            let (id, name) = (MetricId::new(cluster, *item), format!("hwperf.{family}.{name}"));
+            let metric = Metric::new(id, name, Type::U64, Semantics::Counter, *unit)
+                .over(indom)
+                .help(*summary, *help);
+            let reading = match key {
+                Key::Enabled(_) => Reading::Covered,
+                Key::Running(_) => Reading::Running,
+                _ => Reading::Count,
+            };
+            (metric, key, reading)
+        })
+    })
+}
+
+/// The leaves of an event's slot.
+pub const VALUE: u32 = 0;
+pub const LEVEL: u32 = 1;
+pub const ENABLED: u32 = 2;
+pub const RUNNING: u32 = 3;
+
+/// The four metrics of an entry. `event` is `None` where this machine lacks it.
+pub fn of_entry(name: &str, text: &str, slot: Slot, event: Option<&Event>) -> [Metric; 4] {
+    let metric = |leaf, end: &str, ty, semantics, unit| {
+        Metric::new(slot.metric(leaf), format!("hwperf.event.{name}.{end}"), ty, semantics, unit)
+            .over(EVENT_INDOM)
+            .label("event", text)
+    };
+    let counter = |leaf, end, unit| metric(leaf, end, Type::U64, Semantics::Counter, unit);
+    let mut value = counter(VALUE, "value", Unit::COUNT).help(
+        format!("Count of {name} ({text})"),
+        format!("The count of {text}, scaled up for any time that it had to share a counter. Multiply by the scale label, if any, to get the unit label's unit."),
+    );
+    let mut level = metric(LEVEL, "level", Type::Double, Semantics::Instant, Unit::NONE).help(
+        format!("Level of {name} ({text}), if it is a gauge"),
+        format!("The present reading of {text}, in the unit label's unit. An event that counts has no level."),
+    );
+    if let Some(resolved) = event.map(|event| &event.resolved) {
+        if let Some(scale) = resolved.scale {
+            value = value.label("scale", scale);
+        }
+        if let Some(unit) = resolved.unit.as_deref() {
+            (value, level) = (value.label("unit", unit), level.label("unit", unit));
+        }
+    }
+    let enabled = counter(ENABLED, "enabled", Unit::NANOSECONDS).help(
+        format!("Time for which {name} was switched on"),
+        format!("It stands still while a user holds the lock, so divide the rate of {name} by this one's to get a true rate."),
+    );
+    let running = counter(RUNNING, "running", Unit::NANOSECONDS).help(
+        format!("Time for which {name} really had a counter"),
+        format!("Over the time enabled, this is the share of {name} that was counted; the rest is an estimate."),
+    );
+    [value, level, enabled, running]
+}
+
+pub fn instances(indom: Indom, plan: &Plan) -> Vec<Instance> {
+    let topology = &plan.machine.topology;
+    let places: BTreeSet<Place> = match indom {
+        CPU_INDOM => plan.cpus.iter().map(Place::Cpu).collect(),
+        SOCKET_INDOM => topology.cpus.iter().map(|cpu| Place::Socket(cpu.socket)).collect(),
+        EVENT_INDOM => {
+            let events = plan.series.iter().filter(|series| matches!(series.key, Key::Event(_)));
+            events.flat_map(|series| &series.rows).map(|row| row.place).collect()
+        }
+        _ => BTreeSet::new(),
+    };
+    let instance = |place| match place {
+        Place::Socket(socket) if indom == SOCKET_INDOM => labelled(socket, place, plan),
+        _ => labelled(place.event_instance(), place, plan),
+    };
+    places.into_iter().map(instance).collect()
+}
+
+pub fn labelled(id: u32, place: Place, plan: &Plan) -> Instance {
+    let instance = Instance::new(id, place.to_string());
+    let topology = &plan.machine.topology;
+    let socket_of = |within: &dyn Fn(&Cpu) -> bool| {
+        topology.cpus.iter().find(|cpu| within(cpu)).map_or(0, |cpu| cpu.socket)
+    };
+    match place {
+        Place::Socket(socket) => instance.label("socket", socket),
+        Place::Core { socket, core } => instance.label("core", core).label("socket", socket),
+        Place::L3(cache) => {
+            instance.label("l3cache", cache).label("socket", socket_of(&|cpu| cpu.l3 == cache))
+        }
+        Place::Cluster(id) => {
+            instance.label("cluster", id).label("socket", socket_of(&|cpu| cpu.cluster == id))
+        }
+        Place::Cpu(id) => {
+            let cpu = topology.cpu(id).copied().unwrap_or_default();
+            let instance = instance
+                .label("cpu", id)
+                .label("core", cpu.core)
+                .label("socket", cpu.socket)
+                .label("node", cpu.node);
+            match plan.machine.cores().find(|(_, pmu)| pmu.cpus.contains(id)) {
+                Some((_, pmu)) if plan.machine.cores().count() > 1 => {
+                    instance.label("core_pmu", pmu.name.as_str())
+                }
+                _ => instance,
+            }
+        }
+    }
+}

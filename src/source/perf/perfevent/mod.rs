@@ -1,0 +1,238 @@
+//! Stands in for PCP's perfevent agent: reads its config and serves `perfevent.*`.
+
+mod clients;
+mod conf;
+mod planner;
+
+use std::io;
+use std::path::PathBuf;
+
+use rustc_hash::FxHashMap;
+use serde::Deserialize;
+
+use super::count::{Bank, Reading};
+use super::machine::Place;
+use super::plan::{Builder, Key, Origin, Plan};
+use super::{CpuList, metrics};
+use crate::config::pcp_env;
+use crate::ids::{IdMap, Slot, Space};
+use crate::metric::{Indom, Instance, Metric, MetricId, Semantics, Type, Unit, Values};
+pub use clients::Clients;
+pub use conf::Conf;
+#[cfg(any(test, fuzzing))]
+pub use conf::fuzz as fuzz_conf;
+
+const VERSION: MetricId = MetricId::new(5, 0);
+const ACTIVE: MetricId = MetricId::new(5, 1);
+const DERIVED_ACTIVE: MetricId = MetricId::new(5, 2);
+const VALUE: u32 = 0;
+const DUTY_CYCLE: u32 = 1;
+
+/// The version of the C agent whose metrics these are.
+const IMITATED_VERSION: &str = "1.0.1";
+
+/// The `[perfevent]` section.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Settings {
+    conf: Option<PathBuf>,
+}
+
+impl Settings {
+    pub fn path(&self) -> PathBuf {
+        self.conf.clone().unwrap_or_else(|| pcp_env::pmdas_dir().join("perfevent/perfevent.conf"))
+    }
+}
+
+/// The last good `perfevent.conf`, and what is wrong with the present one.
+#[derive(Default)]
+pub struct ConfState {
+    conf: Option<Conf>,
+    error: Option<String>,
+}
+
+impl ConfState {
+    pub fn load(&mut self, settings: Option<&Settings>) {
+        let Some(settings) = settings else { return *self = Self::default() };
+        let path = settings.path();
+        let loaded = match crate::trust::check(&path) {
+            Err(error) if error.kind() != io::ErrorKind::NotFound => {
+                Err(format!("{}: {error}", path.display()))
+            }
+            _ => Conf::read(settings),
+        };
+        match loaded {
+            Ok(conf) => *self = Self { conf: Some(conf), error: None },
+            // With no events, `perfevent.active` is still there to say 0.
+            Err(error) => {
+                *self =
+                    Self { conf: Some(self.conf.take().unwrap_or_default()), error: Some(error) }
+            }
+        }
+    }
+
+    pub fn current(&self) -> Option<&Conf> {
+        self.conf.as_ref()
+    }
+
+    pub fn error(&self) -> Option<&str> {
+        self.error.as_deref()
+    }
+}
+
+#[derive(PartialEq)]
+enum Kind {
+    Counter,
+    /// A level, which the C agent serves under a counter's name and type.
+    Gauge,
+    /// A figure for each CPU that never changes.
+    Constant(Vec<(u32, u64)>),
+    Derived,
+    /// A sysfs event that the config does not ask for.
+    Unused,
+}
+
+/// One name under `perfevent.hwcounters` or `perfevent.derived`.
+struct Served {
+    event: String,
+    kind: Kind,
+    cpus: CpuList,
+}
+
+pub struct StandIn {
+    names: Vec<(String, Slot, Served)>,
+    by_indom: FxHashMap<Indom, usize>,
+    constants: FxHashMap<MetricId, usize>,
+}
+
+impl StandIn {
+    pub fn plan(conf: &Conf, builder: &mut Builder, ids: &IdMap) -> Self {
+        let mut stand_in = Self {
+            names: Vec::new(),
+            by_indom: FxHashMap::default(),
+            constants: FxHashMap::default(),
+        };
+        for (name, served) in planner::plan(conf, builder) {
+            match ids.slot(Space::Perfevent, &name) {
+                Ok(slot) => {
+                    let index = stand_in.names.len();
+                    stand_in.by_indom.insert(slot.indom(), index);
+                    if matches!(served.kind, Kind::Constant(_)) {
+                        stand_in
+                            .constants
+                            .extend([VALUE, DUTY_CYCLE].map(|leaf| (slot.metric(leaf), index)));
+                    }
+                    stand_in.names.push((name, slot, served));
+                }
+                Err(why) => builder.skip(format!("perfevent.{name}"), Origin::Perfevent, why),
+            }
+        }
+        stand_in
+    }
+
+    /// The metrics that are read from the plan's series.
+    pub fn readings(&self) -> impl Iterator<Item = (MetricId, Key, Reading)> {
+        self.names.iter().flat_map(|(name, slot, served)| {
+            let readings: &[Reading] = match served.kind {
+                Kind::Counter => &[Reading::Signed, Reading::DutyCycle],
+                Kind::Gauge => &[Reading::Level(1.0), Reading::DutyCycle],
+                Kind::Derived => &[Reading::Real],
+                Kind::Constant(_) | Kind::Unused => &[],
+            };
+            [VALUE, DUTY_CYCLE]
+                .into_iter()
+                .zip(readings)
+                .map(|(leaf, &reading)| (slot.metric(leaf), Key::Perfevent(name.clone()), reading))
+        })
+    }
+
+    /// Serves the metrics that are not read from a series.
+    pub fn read(&self, id: MetricId, plan: &Plan, bank: &Bank, counting: bool, out: &mut Values) {
+        let open_rows = |branch: &'static str| {
+            let in_branch =
+                move |key: &Key| matches!(key, Key::Perfevent(name) if name.starts_with(branch));
+            plan.series
+                .iter()
+                .enumerate()
+                .filter(move |(_, series)| in_branch(&series.key))
+                .map(|(index, _)| bank.open_rows(index))
+        };
+        match id {
+            VERSION => out.push_singular(IMITATED_VERSION),
+            ACTIVE if counting => out.push_singular(open_rows("hwcounters.").sum::<usize>() as u64),
+            ACTIVE => out.push_singular(0),
+            DERIVED_ACTIVE => {
+                out.push_singular(open_rows("derived.").filter(|&rows| rows > 0).count() as u64)
+            }
+            _ => {
+                if let Some((_, slot, Served { kind: Kind::Constant(values), .. })) =
+                    self.constants.get(&id).map(|&index| &self.names[index])
+                {
+                    values.iter().for_each(|&(cpu, value)| {
+                        out.push(cpu, if id == slot.metric(VALUE) { value } else { 1 })
+                    });
+                }
+            }
+        }
+    }
+
+    /// `None` if the domain is not one of the stand-in's.
+    pub fn instances(&self, indom: Indom, plan: &Plan) -> Option<Vec<Instance>> {
+        let (.., served) = &self.names[*self.by_indom.get(&indom)?];
+        let instance = |cpu| {
+            metrics::labelled(cpu, Place::Cpu(cpu), plan)
+                .label("device_type", "cpu")
+                .label("indom_name", "per cpu")
+        };
+        Some(served.cpus.iter().map(instance).collect())
+    }
+
+    pub fn metrics(&self) -> Vec<Metric> {
+        let discrete = |id, name, ty| Metric::new(id, name, ty, Semantics::Discrete, Unit::NONE);
+        let mut metrics = vec![
+            discrete(VERSION, "perfevent.version", Type::String).help(
+                "Version of the perfevent agent that hwperf stands in for",
+                "The perfevent metrics are served by hwperf, whose own version is hwperf.version.",
+            ),
+            discrete(ACTIVE, "perfevent.active", Type::I32).help(
+                "Number of perfevent counters that are counting",
+                "It is 0 while a user holds the lock, and the first time that each client fetches it afterwards.",
+            ),
+            discrete(DERIVED_ACTIVE, "perfevent.derived.active", Type::I32).help(
+                "Number of derived events that are served",
+                "The [NAME:derived] sections of perfevent.conf whose events are all counted on this machine.",
+            ),
+        ];
+        for (name, slot, Served { event, kind, .. }) in &self.names {
+            let metric = |leaf, end, ty, semantics, unit| {
+                Metric::new(
+                    slot.metric(leaf),
+                    format!("perfevent.{name}.{end}"),
+                    ty,
+                    semantics,
+                    unit,
+                )
+                .over(slot.indom())
+            };
+            if *kind == Kind::Derived {
+                let help = format!(
+                    "The weighted sum that the section [{event}:derived] of perfevent.conf defines."
+                );
+                metrics.push(
+                    metric(VALUE, "value", Type::Double, Semantics::Counter, Unit::COUNT)
+                        .help(format!("Derived event {event}"), help),
+                );
+                continue;
+            }
+            metrics.push(metric(VALUE, "value", Type::I64, Semantics::Counter, Unit::COUNT).help(
+                format!("Count of {event}"),
+                format!("The count of {event}, without its sysfs scale. It has values if perfevent.conf asks for it and no user holds the lock."),
+            ));
+            metrics.push(metric(DUTY_CYCLE, "dutycycle", Type::Double, Semantics::Instant, Unit::NONE).help(
+                format!("Share of the time that {event} had a counter"),
+                format!("From 0 to 1, since the agent started. The count of {event} is scaled up to make good the rest."),
+            ));
+        }
+        metrics
+    }
+}

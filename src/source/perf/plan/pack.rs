@@ -1,0 +1,147 @@
+//! Sorts a plan's counters into as few groups as will run.
+
+use std::collections::BTreeMap;
+
+use rustc_hash::FxHashMap;
+
+use super::super::event::Encoding;
+use super::Plan;
+use super::budget::{self, Budget, SLOTS, Topdown};
+
+/// The kernel allows 16 KiB to a group read, and adding a member takes it longer as a group grows.
+const LARGEST_GROUP: usize = 1000;
+/// How far back a bundle looks for room, which keeps packing linear.
+const OPEN_BATCHES: usize = 8;
+
+/// The largest group allowed on a PMU, by type, and CPU where a larger one did not get to run.
+pub type SizeLimits = FxHashMap<(u32, u32), usize>;
+
+/// Counters to open as one group.
+#[derive(Debug)]
+pub struct Batch {
+    pub pmu: usize,
+    pub cpu: u32,
+    /// Indexes into the plan's counters, bundle by bundle.
+    pub counters: Vec<usize>,
+    /// A `slots` event that nobody asked for, to lead top-down metrics.
+    pub leader: Option<Encoding>,
+    /// It competes for hardware counters.
+    pub scarce: bool,
+    /// Smaller groups would count the same.
+    pub divisible: bool,
+    /// The batches that must take turns on this PMU and CPU, itself included.
+    pub turns: usize,
+}
+
+pub fn pack(plan: &Plan, limits: &SizeLimits) -> Vec<Batch> {
+    let mut sites: BTreeMap<(usize, u32), Vec<usize>> = BTreeMap::new();
+    for (index, counter) in plan.counters.iter().enumerate() {
+        sites.entry((counter.pmu, counter.cpu)).or_default().push(index);
+    }
+    let budgets: Vec<_> =
+        plan.machine.pmus.iter().map(|pmu| Budget::of(pmu, &plan.machine)).collect();
+    let mut plain_forms = FxHashMap::default();
+    let mut batches = Vec::new();
+    for ((index, cpu), counters) in sites {
+        let pmu = &plan.machine.pmus[index];
+        let batch = |counters| Batch {
+            pmu: index,
+            cpu,
+            counters,
+            leader: None,
+            scarce: false,
+            divisible: true,
+            turns: 1,
+        };
+        let Some(budget) = &budgets[index] else {
+            batches.extend(counters.chunks(LARGEST_GROUP).map(|chunk| batch(chunk.to_vec())));
+            continue;
+        };
+        let mut plain = |counter: usize| {
+            let encoding = plan.counters[counter].encoding;
+            (
+                counter,
+                *plain_forms
+                    .entry((index, encoding))
+                    .or_insert_with(|| budget::plain_form(encoding, pmu)),
+            )
+        };
+        let (mut topdown, ordinary): (Vec<_>, Vec<_>) = counters
+            .into_iter()
+            .map(&mut plain)
+            .partition(|(_, event)| budget::topdown(*event, pmu).is_some());
+
+        let largest = limits.get(&(pmu.kind, cpu)).copied().unwrap_or(usize::MAX);
+        let bins = first_fit(plan, &ordinary, budget, largest);
+        let turns = if budget.cost(ordinary.iter().map(|(_, event)| *event)) > budget.general {
+            bins.len()
+        } else {
+            1
+        };
+        batches.extend(bins.into_iter().map(|bin| Batch {
+            scarce: true,
+            turns,
+            ..batch(indexes(&bin))
+        }));
+
+        let is_slots = |(_, event): &Member| budget::topdown(*event, pmu) == Some(Topdown::Slots);
+        topdown.sort_by_key(|member| !is_slots(member));
+        let bins = topdown_bins(topdown);
+        let turns = bins.len();
+        for bin in bins {
+            let leader =
+                (!is_slots(&bin[0])).then(|| Encoding { config: [SLOTS, 0, 0, 0], ..bin[0].1 });
+            batches.push(Batch {
+                leader,
+                scarce: true,
+                divisible: false,
+                turns,
+                ..batch(indexes(&bin))
+            });
+        }
+    }
+    batches
+}
+
+/// A counter's index, and its event in plain form.
+type Member = (usize, Encoding);
+
+fn indexes(members: &[Member]) -> Vec<usize> {
+    members.iter().map(|(counter, _)| *counter).collect()
+}
+
+/// Puts each bundle in the first bin with room. One that fits no bin whole goes event by event.
+fn first_fit(plan: &Plan, members: &[Member], budget: &Budget, largest: usize) -> Vec<Vec<Member>> {
+    let fits = |bin: &[Member], more: &[Member]| {
+        bin.len() + more.len() <= largest
+            && budget.cost(bin.iter().chain(more).map(|(_, event)| *event)) <= budget.general
+    };
+    let mut bins: Vec<Vec<Member>> = Vec::new();
+    for bundle in members.chunk_by(|a, b| plan.counters[a.0].bundle == plan.counters[b.0].bundle) {
+        for piece in bundle.chunks(if fits(&[], bundle) { bundle.len() } else { 1 }) {
+            let recent = bins.len().saturating_sub(OPEN_BATCHES);
+            match bins[recent..].iter_mut().find(|bin| fits(bin, piece)) {
+                Some(bin) => bin.extend(piece),
+                None => bins.push(piece.to_vec()),
+            }
+        }
+    }
+    bins
+}
+
+/// A top-down group holds each event once, and counts in the modes of its leader.
+fn topdown_bins(members: Vec<Member>) -> Vec<Vec<Member>> {
+    let mut bins: Vec<Vec<Member>> = Vec::new();
+    for member in members {
+        let event = member.1;
+        let suits = |bin: &&mut Vec<Member>| {
+            bin.iter()
+                .all(|(_, other)| other.exclude == event.exclude && other.config != event.config)
+        };
+        match bins.iter_mut().find(suits) {
+            Some(bin) => bin.push(member),
+            None => bins.push(vec![member]),
+        }
+    }
+    bins
+}

@@ -1,0 +1,124 @@
+//! The `[perf]` section of the config.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde::{Deserialize, Deserializer, de::Error};
+
+use super::CpuList;
+use super::event::EventSpec;
+use super::machine::Topology;
+use super::presets::Preset;
+
+pub const MAX_EVENTS: usize = 10_000;
+const LONGEST_NAME: usize = 128;
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Settings {
+    pub(super) presets: Vec<Preset>,
+    #[serde(with = "crate::config::duration")]
+    pub(super) min_interval: Duration,
+    pub(super) cpus: Cpus,
+    #[serde(deserialize_with = "few_enough")]
+    pub(super) events: BTreeMap<EventName, EventSpec>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            presets: vec![Preset::Ipc, Preset::Flops, Preset::Memory, Preset::Energy],
+            min_interval: Duration::from_millis(10),
+            cpus: Cpus::All,
+            events: BTreeMap::new(),
+        }
+    }
+}
+
+fn few_enough<'de, D: Deserializer<'de>>(
+    input: D,
+) -> Result<BTreeMap<EventName, EventSpec>, D::Error> {
+    let events = BTreeMap::deserialize(input)?;
+    match events.len() {
+        ..=MAX_EVENTS => Ok(events),
+        count => {
+            Err(D::Error::custom(format!("{count} events are more than the limit of {MAX_EVENTS}")))
+        }
+    }
+}
+
+/// The NAME of `hwperf.event.NAME`: one component of a PCP metric name.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[serde(try_from = "String")]
+pub struct EventName(pub String);
+
+impl TryFrom<String> for EventName {
+    type Error = String;
+
+    fn try_from(name: String) -> Result<Self, String> {
+        if name.len() > LONGEST_NAME {
+            Err(format!("an event's name is at most {LONGEST_NAME} characters long"))
+        } else if is_name_component(&name) {
+            Ok(Self(name))
+        } else {
+            Err(format!(
+                "{name:?} cannot be part of a metric name: use letters, digits and _, and begin with a letter"
+            ))
+        }
+    }
+}
+
+pub fn is_name_component(name: &str) -> bool {
+    name.starts_with(|c: char| c.is_ascii_alphabetic())
+        && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
+}
+
+/// The CPUs to count on.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(try_from = "CpusAsWritten")]
+pub enum Cpus {
+    All,
+    /// All but those that the kernel command line isolates.
+    Housekeeping,
+    Only(CpuList),
+}
+
+#[derive(Deserialize)]
+#[serde(
+    untagged,
+    expecting = "expected \"all\", \"housekeeping\" or a list of CPUs such as \"0-3,8\""
+)]
+enum CpusAsWritten {
+    Text(String),
+    One(u16),
+    Numbers(Vec<u16>),
+}
+
+impl TryFrom<CpusAsWritten> for Cpus {
+    type Error = String;
+
+    fn try_from(written: CpusAsWritten) -> Result<Self, String> {
+        let list: CpuList = match written {
+            CpusAsWritten::Text(text) if text.trim() == "all" => return Ok(Self::All),
+            CpusAsWritten::Text(text) if text.trim() == "housekeeping" => {
+                return Ok(Self::Housekeeping);
+            }
+            CpusAsWritten::Text(text) => text.parse()?,
+            CpusAsWritten::One(cpu) => [cpu.into()].into_iter().collect(),
+            CpusAsWritten::Numbers(cpus) => cpus.into_iter().map(u32::from).collect(),
+        };
+        if list.is_empty() { Err("the list of CPUs is empty".into()) } else { Ok(Self::Only(list)) }
+    }
+}
+
+impl Cpus {
+    pub fn among(&self, topology: &Topology) -> CpuList {
+        let mut cpus = topology.online();
+        match self {
+            Self::All => {}
+            Self::Housekeeping => cpus.retain(|cpu| !topology.isolated.contains(cpu)),
+            Self::Only(list) => cpus.retain(|cpu| list.contains(cpu)),
+        }
+        cpus
+    }
+}
