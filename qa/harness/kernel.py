@@ -1,0 +1,72 @@
+"""What the kernel says of a process, whatever its own metrics claim."""
+
+import ctypes
+import os
+import struct
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+PIDFD_GETFD = 438
+libc = ctypes.CDLL(None, use_errno=True)
+
+
+def descriptors(pid: int) -> dict[int, str]:
+    found = {}
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with suppress(FileNotFoundError):
+            found[int(link.name)] = os.readlink(link)
+    return found
+
+
+@contextmanager
+def perf_events(pid: int) -> Iterator[list[int]]:
+    """Copies of a process's perf descriptors. They keep its events alive, so be brief."""
+    numbers = [n for n, target in descriptors(pid).items() if "perf_event" in target]
+    process = os.pidfd_open(pid)
+    copies = [fd for n in numbers if (fd := libc.syscall(PIDFD_GETFD, process, n, 0)) >= 0]
+    try:
+        yield [fd for fd in copies if "perf_event" in os.readlink(f"/proc/self/fd/{fd}")]
+    finally:
+        for fd in [process, *copies]:
+            os.close(fd)
+
+
+def time_enabled(event: int) -> int:
+    """In nanoseconds. It is the second word, whether or not the read is of a group."""
+    return int(struct.unpack_from("QQ", os.read(event, 32768))[1])
+
+
+def counting(pid: int, pause: float = 0.005) -> int:
+    """How many of a process's perf events are switched on."""
+    with perf_events(pid) as events:
+        before = [time_enabled(event) for event in events]
+        time.sleep(pause)
+        return sum(time_enabled(event) != was for event, was in zip(events, before, strict=True))
+
+
+def status(pid: int, name: str, thread: int | None = None) -> str:
+    lines = Path(f"/proc/{pid}/task/{thread or pid}/status").read_text().splitlines()
+    return next(line.split(":", 1)[1].strip() for line in lines if line.startswith(f"{name}:"))
+
+
+def threads(pid: int) -> list[int]:
+    return [int(task.name) for task in Path(f"/proc/{pid}/task").iterdir()]
+
+
+def resident_mb(pid: int) -> float:
+    """In millions of bytes, shared libraries included."""
+    return int(status(pid, "VmRSS").split()[0]) * 1024 / 1e6
+
+
+def cpu_seconds(pid: int) -> float:
+    clock = ctypes.c_int()
+    if error := libc.clock_getcpuclockid(pid, ctypes.byref(clock)):
+        raise OSError(error, os.strerror(error))
+    return time.clock_gettime(clock.value)
+
+
+def wakeups(pid: int) -> int:
+    """How often the process's threads have gone to sleep, and so been woken."""
+    return sum(int(status(pid, "voluntary_ctxt_switches", thread)) for thread in threads(pid))
