@@ -43,7 +43,9 @@ def test_every_metric_answers_with_descriptor_help_and_labels(pmcd):
     assert list(pmcd.fetch("hwperf")) == names
     done = pmcd.run("pminfo", "-dtTlm", "hwperf")
     assert done.stdout.count("\nHelp:\n") == len(names)
-    assert not re.search(r"Error:|not available|Unknown or illegal|\?\?\?", done.stdout + done.stderr)
+    assert not re.search(
+        r"Error:|not available|Unknown or illegal|\?\?\?", done.stdout + done.stderr
+    )
     assert '"units":"mW"' in pmcd.pminfo("-l", "hwperf.gpu.power")
 
 
@@ -107,7 +109,9 @@ def test_identifiers_survive_edits_restarts_and_lost_state(pmcd):
 
 def test_names_that_collide_keep_their_ids(pmcd):
     def ids():
-        return dict(line.split(" PMID: ") for line in pmcd.pminfo("-m", "hwperf.event").splitlines())
+        return dict(
+            line.split(" PMID: ") for line in pmcd.pminfo("-m", "hwperf.event").splitlines()
+        )
 
     names = [f"e{number}" for number in range(1500)]
     # With this machine's PMUs out of sight, the events get names but take no descriptors.
