@@ -29,10 +29,11 @@ pub struct Keeper {
 }
 
 impl Keeper {
-    pub fn apply(&self, loaded: Result<Config, String>) {
+    pub fn apply(&mut self, loaded: Result<Config, String>) {
         match loaded {
             Ok(config) => {
                 self.lock.set_paths(config.lockfiles());
+                self.watch.set_companions(config.companions());
                 self.vitals.sources.configure(&config);
                 let mut state = self.vitals.config.lock();
                 state.error.clear();

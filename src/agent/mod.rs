@@ -77,7 +77,7 @@ impl Agent {
         sys::catch_signals(bell.clone())?;
         let ids = state_dir.as_ref().map(|dir| IdMap::load(&dir.join("ids"))).unwrap_or_default();
         let vitals = assemble(sysroot, state_dir, ids.clone(), &lock, watcher, &bell)?;
-        let keeper = Keeper { vitals: vitals.clone(), lock, ids, bell, file, watch };
+        let mut keeper = Keeper { vitals: vitals.clone(), lock, ids, bell, file, watch };
         keeper.apply(config);
         crate::vital::spawn("keeper", move || keeper.run())?;
         Ok(Running(vitals))

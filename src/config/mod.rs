@@ -63,6 +63,11 @@ impl Config {
         paths
     }
 
+    /// The other files that are read with this one, and whose edits call for a reload.
+    pub fn companions(&self) -> Vec<PathBuf> {
+        self.perfevent.iter().map(|perfevent| perfevent.path()).collect()
+    }
+
     /// The error is one line: `FILE:LINE: cause`.
     pub fn parse(text: &str, file: &Path) -> Result<Self, String> {
         toml::from_str(text).map_err(|cause| error::describe(&cause, text, file))

@@ -35,7 +35,11 @@ impl Record {
     }
 
     pub fn time(&self, kind: Kind) -> Duration {
-        self.tallies[kind as usize].finished + self.duration(kind).unwrap_or_default()
+        self.ended_time(kind) + self.duration(kind).unwrap_or_default()
+    }
+
+    pub fn ended_time(&self, kind: Kind) -> Duration {
+        self.tallies[kind as usize].finished
     }
 
     /// The length of the hand-over under way.
