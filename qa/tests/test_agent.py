@@ -90,7 +90,7 @@ def test_a_running_logger_follows_config_edits(pmcd, root):
     assert run("pmlogcheck", "-w", archive).stdout == ""
     for name in "first", "added":
         output = run("pmval", "-U", archive, "-r", f"hwperf.event.{name}.value").stdout
-        assert re.search(r"No values available\n[\d:.]+ +\d+", output), output
+        assert re.search(r"No values available\n\n.*cpu0.*\n[\d:.]+ +\d+", output), output
 
 
 def test_identifiers_survive_edits_restarts_and_lost_state(pmcd):
