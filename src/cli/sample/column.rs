@@ -1,0 +1,198 @@
+//! Which metrics to show, and how each is worked out.
+
+use glob::Pattern;
+
+use super::quantity::Quantity;
+use crate::metric::{Catalog, Indom, Metric, MetricId, Semantics};
+use crate::text::nearest;
+
+/// What is shown without a filter, in this order.
+const MAIN_READINGS: &str = "
+    hwrate.cpu.ipc hwrate.cpu.clock cpu.instructions cpu.flops cpu.cache.* cpu.branch.*
+    hwrate.cpu.topdown.* hwrate.cpu.coverage
+    uncore.memory.* uncore.energy.package uncore.energy.dram hwrate.uncore.coverage
+    event.*.value event.*.level
+    gpu.utilization gpu.prof.sm_active gpu.prof.tensor_active gpu.prof.dram_active gpu.memory.used
+    gpu.clock.sm gpu.power gpu.temperature
+    mig.prof.sm_active mig.prof.tensor_active mig.memory.used
+    jetson.gpu.load jetson.*.load jetson.*.frequency jetson.power.total jetson.power.rail jetson.temperature
+    jetson.proc.busy_time jetson.proc.memory
+    job.user job.cpu.count job.cpu.shared hwrate.job.ipc job.cpu.instructions job.cpu.flops
+    job.gpu.count job.gpu.busy_time job.gpu.memory.used";
+
+/// One counter over another: name, dividend, divisor, factor and unit.
+#[rustfmt::skip]
+const RATIOS: &[(&str, &str, &str, f64, &str)] = &[
+    ("cpu.ipc", "cpu.instructions", "cpu.cycles", 1.0, ""),
+    ("cpu.clock", "cpu.cycles", "cpu.enabled", 1e9, "Hz"),
+    ("cpu.topdown.retiring", "cpu.topdown.retiring", "cpu.topdown.slots", 100.0, "%"),
+    ("cpu.topdown.bad_speculation", "cpu.topdown.bad_speculation", "cpu.topdown.slots", 100.0, "%"),
+    ("cpu.topdown.frontend_bound", "cpu.topdown.frontend_bound", "cpu.topdown.slots", 100.0, "%"),
+    ("cpu.topdown.backend_bound", "cpu.topdown.backend_bound", "cpu.topdown.slots", 100.0, "%"),
+    ("job.ipc", "job.cpu.instructions", "job.cpu.cycles", 1.0, ""),
+];
+
+/// A time counter over the time that has passed, under another name.
+const COVERAGES: [(&str, &str); 2] =
+    [("cpu.coverage", "cpu.running"), ("uncore.coverage", "uncore.running")];
+
+/// The ends of the names of counters that their family's time counter does not cover. A job's
+/// is summed over its GPUs.
+const OVER_ELAPSED_TIME: [&str; 5] =
+    ["enabled", ".running", ".shared_time", ".powered_time", ".job.gpu.energy"];
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Column {
+    pub name: String,
+    pub indom: Option<Indom>,
+    pub metric: MetricId,
+    pub divisor: Divisor,
+    pub quantity: Quantity,
+    /// Whether a socket's figure is the sum of its CPUs', rather than their mean.
+    pub adds_up: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Divisor {
+    /// The metric is a gauge.
+    Nothing,
+    Elapsed,
+    Counter(MetricId),
+}
+
+impl Column {
+    fn of(metric: &Metric, catalog: &Catalog) -> Self {
+        let label = |name| metric.labels.iter().find(|label| label.0 == name).map(|label| &label.1);
+        let unit = label("unit").and_then(|unit| unit.as_str()).unwrap_or(metric.unit.name());
+        let mut quantity = Quantity::of(unit);
+        quantity.factor *= label("scale").and_then(|scale| scale.as_f64()).unwrap_or(1.0);
+        let mut divisor = Divisor::Nothing;
+        if metric.semantics == Semantics::Counter {
+            (divisor, quantity) = (Divisor::Elapsed, quantity.per_second());
+            if let Some(clock) = time_counter(metric, catalog) {
+                divisor = Divisor::Counter(clock.id);
+                quantity.factor /= Quantity::of(clock.unit.name()).factor;
+            }
+        }
+        let adds_up = divisor != Divisor::Nothing && quantity.unit != "%";
+        let name = metric.name.to_string();
+        Self { name, indom: metric.indom, metric: metric.id, divisor, quantity, adds_up }
+    }
+
+    /// The name without its top level.
+    pub fn short_name(&self) -> &str {
+        self.name.split_once('.').map_or(&self.name, |(_, rest)| rest)
+    }
+
+    fn matches(&self, pattern: &Pattern) -> bool {
+        pattern.matches(&self.name)
+            || self.name.strip_prefix("hwperf.").is_some_and(|rest| pattern.matches(rest))
+    }
+}
+
+/// The counter of the time that `metric` covers: NAME_enabled, or the nearest `enabled` above it.
+fn time_counter<'a>(metric: &Metric, catalog: &'a Catalog) -> Option<&'a Metric> {
+    let name = &*metric.name;
+    if OVER_ELAPSED_TIME.iter().any(|end| name.ends_with(end)) {
+        return None;
+    }
+    let above = name.rmatch_indices('.').map(|(dot, _)| format!("{}.enabled", &name[..dot]));
+    let names = [format!("{name}_enabled")].into_iter().chain(above);
+    let mut candidates = names.filter_map(|name| Some(&catalog.named(&name)?.metric));
+    candidates.find(|clock| clock.semantics == Semantics::Counter && clock.indom == metric.indom)
+}
+
+fn all_columns(catalog: &Catalog) -> Vec<Column> {
+    let find = |name| Some(&catalog.named(&format!("hwperf.{name}"))?.metric);
+    let renamed = |name, of| {
+        Some(Column { name: format!("hwrate.{name}"), ..Column::of(find(of)?, catalog) })
+    };
+    let ratios = RATIOS.iter().filter_map(|&(name, dividend, divisor, factor, unit)| {
+        let (divisor, quantity) =
+            (Divisor::Counter(find(divisor)?.id), Quantity::new(factor, unit));
+        Some(Column { divisor, quantity, adds_up: false, ..renamed(name, dividend)? })
+    });
+    let coverages = COVERAGES.into_iter().filter_map(|(name, running)| renamed(name, running));
+    // These have a value on any machine, and would hide that a filter found no reading.
+    let is_census = |name: &str| name.ends_with(".all.count") || name.ends_with(".field.count");
+    let metrics = catalog.entries().iter().filter(|entry| !is_census(&entry.metric.name));
+    let metrics = metrics.map(|entry| Column::of(&entry.metric, catalog));
+    ratios.chain(metrics).chain(coverages).collect()
+}
+
+pub struct Filters(Vec<Pattern>);
+
+impl Filters {
+    pub fn new(words: &[String]) -> Result<Self, String> {
+        let parse =
+            |word: &String| Pattern::new(word).map_err(|error| format!("{word:?}: {}", error.msg));
+        words.iter().map(parse).collect::<Result<_, _>>().map(Self)
+    }
+
+    /// In the order of the filters. One that matches nothing is an error.
+    pub fn columns(&self, catalog: &Catalog) -> Result<Vec<Column>, String> {
+        let all = all_columns(catalog);
+        let matching = |is_wanted: &dyn Fn(&Column) -> bool| -> Vec<usize> {
+            (0..all.len()).filter(|&index| is_wanted(&all[index])).collect()
+        };
+        let mut chosen = Vec::new();
+        for pattern in &self.0 {
+            let words = format!(".{pattern}.");
+            let found =
+                matching(&|c| c.matches(pattern) || format!(".{}.", c.name).contains(&words));
+            if found.is_empty() {
+                return Err(unknown(pattern.as_str(), &all));
+            }
+            chosen.extend(found);
+        }
+        if self.0.is_empty() {
+            let patterns =
+                MAIN_READINGS.split_whitespace().filter_map(|word| Pattern::new(word).ok());
+            chosen
+                .extend(patterns.flat_map(|pattern| matching(&|column| column.matches(&pattern))));
+        }
+        let mut unused: Vec<_> = all.into_iter().map(Some).collect();
+        Ok(chosen.into_iter().filter_map(|index| unused[index].take()).collect())
+    }
+}
+
+fn unknown(word: &str, all: &[Column]) -> String {
+    let names =
+        all.iter().flat_map(|c| [&c.name, c.short_name()].into_iter().chain(c.name.split('.')));
+    let hint = nearest(word, names).map(|name| format!("; did you mean {name:?}?"));
+    format!("no metric matches {word:?}{}", hint.unwrap_or_default())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::agent::fixed_catalog;
+
+    fn columns(words: &[&str]) -> Result<Vec<Column>, String> {
+        let words: Vec<String> = words.iter().map(ToString::to_string).collect();
+        Filters::new(&words)?.columns(&fixed_catalog())
+    }
+
+    #[test]
+    fn a_counter_is_divided_by_the_nearest_time_counter() {
+        let catalog = fixed_catalog();
+        let clock =
+            |name| time_counter(&catalog.named(name).unwrap().metric, &catalog).map(|m| &*m.name);
+        assert_eq!(clock("hwperf.jetson.gpu.busy_time"), Some("hwperf.jetson.gpu.enabled"));
+        assert_eq!(clock("hwperf.jetson.energy.rail"), Some("hwperf.jetson.energy.rail_enabled"));
+        assert_eq!(clock("hwperf.jetson.gpu.enabled"), None);
+        assert_eq!(clock("hwperf.uncore.memory.read"), Some("hwperf.uncore.enabled"));
+        assert_eq!(clock("hwperf.uncore.energy.dram"), Some("hwperf.uncore.energy.enabled"));
+        assert_eq!(clock("hwperf.job.gpu.energy"), None);
+        assert_eq!(clock("hwperf.lock.time"), None);
+    }
+
+    #[test]
+    fn filters_match_whole_words_or_globs_in_their_own_order() {
+        let chosen = columns(&["lock.time", "hwperf.lock.h*ld", "lock.held"]).unwrap();
+        let names: Vec<_> = chosen.iter().map(|column| &column.name).collect();
+        assert_eq!(names, ["hwperf.lock.time", "hwperf.lock.held"]);
+        assert!(columns(&["jetsn"]).unwrap_err().ends_with("did you mean \"jetson\"?"));
+        assert!(columns(&["[a"]).is_err());
+    }
+}

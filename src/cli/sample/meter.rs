@@ -1,0 +1,288 @@
+//! Turns each two readings in a row into a sample.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::column::{Column, Divisor, Filters};
+use crate::metric::{Indom, Instance, MetricId, Value, Values};
+use crate::pcp::Provider;
+
+pub struct Sample {
+    pub time: SystemTime,
+    pub elapsed: Duration,
+    /// For how much of it each kind of counter was given up.
+    pub locked: [Duration; 2],
+    pub tables: Vec<Table>,
+}
+
+/// The columns of one instance domain that have ever had a value.
+pub struct Table {
+    pub columns: Vec<Column>,
+    pub rows: Vec<Row>,
+}
+
+pub struct Row {
+    /// Empty where the metrics have no instances.
+    pub name: String,
+    pub cells: Vec<Option<Cell>>,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Cell {
+    Whole(i128),
+    Number(f64),
+    Text(Arc<str>),
+}
+
+struct Reading {
+    at: Instant,
+    values: FxHashMap<(MetricId, u32), Value>,
+}
+
+pub struct Meter<P> {
+    provider: P,
+    filters: Filters,
+    columns: Vec<Column>,
+    /// With more CPUs than this in a table, each socket's make one row.
+    most_cpus: usize,
+    last: Reading,
+    /// The metrics and instances that have had a value, of the instances that still exist.
+    seen: FxHashSet<(MetricId, u32)>,
+    has_read: bool,
+}
+
+impl<P: Provider> Meter<P> {
+    pub fn new(provider: P, filters: Filters, most_cpus: usize) -> Result<Self, String> {
+        let columns = filters.columns(provider.catalog())?;
+        let last = Reading { at: Instant::now(), values: FxHashMap::default() };
+        let seen = FxHashSet::default();
+        let mut meter = Self { provider, filters, columns, most_cpus, last, seen, has_read: false };
+        meter.last = meter.read();
+        Ok(meter)
+    }
+
+    /// Whether any sample so far has held a table.
+    pub fn has_read(&self) -> bool {
+        self.has_read
+    }
+
+    fn lock_time(&self) -> Option<MetricId> {
+        Some(self.provider.catalog().named("hwperf.lock.time")?.metric.id)
+    }
+
+    fn read(&mut self) -> Reading {
+        self.provider.begin_fetch(None);
+        let mut reading = Reading { at: Instant::now(), values: FxHashMap::default() };
+        let mut wanted: FxHashSet<_> = self.lock_time().into_iter().collect();
+        for column in &self.columns {
+            wanted.insert(column.metric);
+            if let Divisor::Counter(divisor) = column.divisor {
+                wanted.insert(divisor);
+            }
+        }
+        let mut values = Values::default();
+        for entry in wanted.into_iter().filter_map(|id| self.provider.catalog().get(id)) {
+            values.clear();
+            self.provider.read(entry, &mut values);
+            let keyed =
+                |(instance, value): &(u32, Value)| ((entry.metric.id, *instance), value.clone());
+            reading.values.extend(values.iter().map(keyed));
+        }
+        self.seen.extend(reading.values.keys());
+        reading
+    }
+
+    pub fn sample(&mut self) -> Sample {
+        if self.provider.refresh().names
+            && let Ok(columns) = self.filters.columns(self.provider.catalog())
+        {
+            self.columns = columns;
+        }
+        let now = self.read();
+        let span = Span { before: &self.last, now: &now };
+        let mut tables = Vec::new();
+        let mut seen = FxHashSet::default();
+        for (indom, columns) in by_domain(&self.columns) {
+            let singular = || vec![Instance::new(Values::SINGULAR, "")];
+            let mut instances =
+                indom.and_then(|i| self.provider.instances(i)).unwrap_or_else(singular);
+            let was_seen = |column: &Column, instance: &Instance| {
+                self.seen.contains(&(column.metric, instance.id))
+            };
+            instances.retain(|instance| columns.iter().any(|column| was_seen(column, instance)));
+            instances.sort_by_key(|instance| instance.id);
+            let is_shown =
+                |column: &&Column| instances.iter().any(|instance| was_seen(column, instance));
+            let columns: Vec<Column> = columns.into_iter().filter(is_shown).cloned().collect();
+            let mut rows = Vec::new();
+            for (name, members) in by_row(&instances, self.most_cpus) {
+                let mut cell = |column: &Column| {
+                    let members = members.iter().filter(|instance| was_seen(column, instance));
+                    let ids: Vec<u32> = members.map(|instance| instance.id).collect();
+                    seen.extend(ids.iter().map(|&id| (column.metric, id)));
+                    span.cell(column, &ids)
+                };
+                rows.push(Row { name, cells: columns.iter().map(&mut cell).collect() });
+            }
+            if !rows.is_empty() {
+                tables.push(Table { columns, rows });
+            }
+        }
+        let locked = [0, 1].map(|kind| {
+            let micros = self.lock_time().and_then(|id| span.growth(id, kind));
+            Duration::from_micros(micros.unwrap_or(0.0) as u64)
+        });
+        let sample = Sample { time: SystemTime::now(), elapsed: span.elapsed(), locked, tables };
+        (self.last, self.seen) = (now, seen);
+        self.has_read |= !sample.tables.is_empty();
+        sample
+    }
+}
+
+/// In the order in which the domains first appear.
+fn by_domain(columns: &[Column]) -> Vec<(Option<Indom>, Vec<&Column>)> {
+    let mut domains: Vec<(_, Vec<_>)> = Vec::new();
+    for column in columns {
+        match domains.iter_mut().find(|(indom, _)| *indom == column.indom) {
+            Some((_, members)) => members.push(column),
+            None => domains.push((column.indom, vec![column])),
+        }
+    }
+    domains
+}
+
+fn by_row(instances: &[Instance], most_cpus: usize) -> Vec<(String, Vec<&Instance>)> {
+    let socket_of_cpu = |instance: &Instance| {
+        let label = |name| instance.labels.iter().find(|label| label.0 == name)?.1.as_u64();
+        label("cpu").and(label("socket"))
+    };
+    let is_big = instances.iter().filter_map(socket_of_cpu).count() > most_cpus;
+    let (mut sockets, mut others) = (BTreeMap::<u64, Vec<_>>::new(), Vec::new());
+    for instance in instances {
+        match socket_of_cpu(instance).filter(|_| is_big) {
+            Some(socket) => sockets.entry(socket).or_default().push(instance),
+            None => others.push((instance.name.clone(), vec![instance])),
+        }
+    }
+    let mut rows: Vec<_> =
+        sockets.into_iter().map(|(id, cpus)| (format!("socket{id}"), cpus)).collect();
+    for (name, members) in others {
+        // Uncore events already have an instance for each socket.
+        match rows.iter_mut().find(|row| is_big && row.0 == name) {
+            Some(row) => row.1.extend(members),
+            None => rows.push((name, members)),
+        }
+    }
+    rows
+}
+
+struct Span<'a> {
+    before: &'a Reading,
+    now: &'a Reading,
+}
+
+impl Span<'_> {
+    fn elapsed(&self) -> Duration {
+        self.now.at - self.before.at
+    }
+
+    /// `None` also for a counter that went back, as when a job's id is used again.
+    fn growth(&self, metric: MetricId, instance: u32) -> Option<f64> {
+        let key = (metric, instance);
+        match (self.before.values.get(&key)?, self.now.values.get(&key)?) {
+            (Value::Unsigned(before), Value::Unsigned(now)) => {
+                Some(now.checked_sub(*before)? as f64)
+            }
+            (before, now) => Some(now.as_f64()? - before.as_f64()?).filter(|growth| *growth >= 0.0),
+        }
+    }
+
+    fn fraction(&self, column: &Column, instance: u32) -> Option<(f64, f64)> {
+        let growth = || self.growth(column.metric, instance);
+        Some(match column.divisor {
+            Divisor::Nothing => (self.now.values.get(&(column.metric, instance))?.as_f64()?, 1.0),
+            Divisor::Elapsed => (growth()?, self.elapsed().as_secs_f64()),
+            Divisor::Counter(divisor) => (growth()?, self.growth(divisor, instance)?),
+        })
+    }
+
+    /// A sum that lacks one of its parts would be a wrong number, so it is none.
+    fn cell(&self, column: &Column, instances: &[u32]) -> Option<Cell> {
+        if let (Divisor::Nothing, &[only]) = (column.divisor, instances) {
+            match *self.now.values.get(&(column.metric, only))? {
+                Value::Text(ref text) => return Some(Cell::Text(text.clone())),
+                Value::Unsigned(n) if column.quantity.factor == 1.0 => {
+                    return Some(Cell::Whole(n.into()));
+                }
+                Value::Signed(n) if column.quantity.factor == 1.0 => {
+                    return Some(Cell::Whole(n.into()));
+                }
+                _ => {}
+            }
+        }
+        let parts = instances.iter().map(|&instance| self.fraction(column, instance));
+        let parts = parts.collect::<Option<Vec<_>>>().filter(|parts| !parts.is_empty())?;
+        let number = if column.adds_up {
+            parts.iter().map(|(dividend, divisor)| dividend / divisor).sum()
+        } else {
+            parts.iter().map(|part| part.0).sum::<f64>()
+                / parts.iter().map(|part| part.1).sum::<f64>()
+        };
+        number.is_finite().then_some(Cell::Number(number * column.quantity.factor))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::quantity::Quantity;
+    use super::*;
+
+    const COUNT: MetricId = MetricId::new(0, 1);
+    const CLOCK: MetricId = MetricId::new(0, 2);
+
+    /// Each CPU's count, if it has one, and its time counter.
+    type Cpus<'a> = &'a [(Option<u64>, u64)];
+
+    fn cell(before: Cpus, now: Cpus, adds_up: bool) -> Option<Cell> {
+        let reading = |cpus: Cpus| {
+            let mut values = FxHashMap::default();
+            for (cpu, &(count, clock)) in (0..).zip(cpus) {
+                values.extend(count.map(|count| ((COUNT, cpu), count.into())));
+                values.insert((CLOCK, cpu), clock.into());
+            }
+            Reading { at: Instant::now(), values }
+        };
+        let (divisor, quantity) = (Divisor::Counter(CLOCK), Quantity::new(1.0, "/s"));
+        let column =
+            Column { name: "a.b".into(), indom: None, metric: COUNT, divisor, quantity, adds_up };
+        let cpus: Vec<u32> = (0..now.len() as u32).collect();
+        Span { before: &reading(before), now: &reading(now) }.cell(&column, &cpus)
+    }
+
+    #[test]
+    fn a_rate_is_over_the_time_measured() {
+        let huge = u64::MAX - 30;
+        assert_eq!(
+            cell(&[(Some(huge), 5)], &[(Some(huge + 30), 8)], true),
+            Some(Cell::Number(10.0))
+        );
+    }
+
+    #[test]
+    fn no_rate_without_two_counts_that_rose_and_time_between_them() {
+        assert_eq!(cell(&[(None, 5)], &[(Some(9), 8)], true), None);
+        assert_eq!(cell(&[(Some(9), 5)], &[(Some(9), 5)], true), None);
+        assert_eq!(cell(&[(Some(9), 5)], &[(Some(1), 8)], true), None);
+    }
+
+    #[test]
+    fn a_socket_sums_rates_weights_ratios_and_needs_every_cpu() {
+        let (start, end) = ([(Some(0), 0); 2], [(Some(90), 9), (Some(2), 1)]);
+        assert_eq!(cell(&start, &end, true), Some(Cell::Number(12.0)));
+        assert_eq!(cell(&start, &end, false), Some(Cell::Number(9.2)));
+        assert_eq!(cell(&start, &[end[0], (None, 1)], true), None);
+    }
+}

@@ -1,0 +1,51 @@
+//! Draws each sample over the last one.
+
+use std::io::{self, Write};
+
+use super::sys::Size;
+use crate::text::printable;
+
+const HOME: &str = "\x1b[H";
+const CLEAR_SCREEN: &str = "\x1b[2J";
+const CLEAR_LINE: &str = "\x1b[2K";
+const CLEAR_BELOW: &str = "\x1b[J";
+
+#[derive(Default)]
+pub struct Screen {
+    has_drawn: bool,
+}
+
+impl Screen {
+    /// The notes go below the first line, where a tall sample cannot push them out.
+    pub fn draw(&mut self, mut lines: Vec<String>, notes: &[String], size: Size) -> io::Result<()> {
+        let top = lines.len().min(1);
+        lines.splice(top..top, notes.iter().flat_map(|note| wrap(&printable(note), size.columns)));
+        // The last row is the cursor's.
+        if lines.len() >= size.rows {
+            let hidden = lines.split_off(size.rows.saturating_sub(2)).len();
+            lines.push(format!(
+                "({hidden} more lines: name some metrics, or use --count to scroll)"
+            ));
+        }
+        let mut frame = format!("{}{HOME}", if self.has_drawn { "" } else { CLEAR_SCREEN });
+        for line in &lines {
+            let cut: String = printable(line.trim_end()).chars().take(size.columns).collect();
+            frame += &format!("{CLEAR_LINE}{cut}\n");
+        }
+        self.has_drawn = true;
+        let mut out = io::stdout().lock();
+        out.write_all((frame + CLEAR_BELOW).as_bytes())?;
+        out.flush()
+    }
+}
+
+fn wrap(text: &str, width: usize) -> Vec<String> {
+    let mut lines: Vec<String> = Vec::new();
+    for word in text.split(' ') {
+        match lines.last_mut().filter(|line| line.len() + word.len() < width) {
+            Some(line) => *line += &format!(" {word}"),
+            None => lines.push(word.into()),
+        }
+    }
+    lines
+}
