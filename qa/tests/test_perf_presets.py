@@ -1,0 +1,241 @@
+"""Preset arithmetic from raw counts, through the real agent on simulated machines.
+
+Rates are given by encoding, from the vendors' lists, so a wrong row in the agent's tables fails.
+"""
+
+import time
+
+import pytest
+
+from harness import wait_for
+from harness.machine import tree_file
+from harness.pmu import ANY, HARDWARE, RAW, STEADY, SimulatedNode, steady_node
+
+JOULE = 2**32
+EVERY_PRESET = (
+    '[perf]\npresets = ["ipc", "flops", "memory", "energy", "cache", "branch", "topdown"]'
+)
+TOPDOWN = '[perf]\npresets = ["topdown"]'
+
+
+def rates_so_far(pmcd):
+    values, found = pmcd.fetch("hwperf.cpu", "hwperf.uncore"), {}
+    for name, counts in values.items():
+        family = "uncore.energy" if ".energy." in name else name.split(".")[1]
+        times = values[f"hwperf.{family}.enabled"]
+        if counts and not name.endswith("enabled"):
+            found[name.removeprefix("hwperf.")] = {i: n / times[i] * 1e9 for i, n in counts.items()}
+    return found
+
+
+def rates(pmcd):
+    """Each counter of the presets over its time counter, by instance.
+
+    Groups are started and read a moment apart, so this waits until that no longer shows.
+    """
+
+    def settled():
+        before = rates_so_far(pmcd)
+        time.sleep(0.3)
+        after = rates_so_far(pmcd)
+        alike = all(after[name] == pytest.approx(before.get(name), rel=0.003) for name in after)
+        return alike and after
+
+    return wait_for(settled, "steady rates", timeout=90)
+
+
+def everywhere(rate, instances, rel=1e-5):
+    return {instance: pytest.approx(rate, rel=rel) for instance in instances}
+
+
+def cpus(numbers):
+    return [f"cpu{number}" for number in numbers]
+
+
+def silent_node(pmcd, name):
+    node = SimulatedNode(pmcd, name)
+    node.rule(ANY, rate=0)
+    return node
+
+
+def set_rates(node, kind, by_config):
+    for config, rate in by_config.items():
+        node.rule(node.type_of(kind) if isinstance(kind, str) else kind, config, rate=rate)
+
+
+SOCKETS = ["socket0", "socket1"]
+
+
+def test_an_empty_config_gives_the_steady_rates(pmcd):
+    steady_node(pmcd).start()
+    found = rates(pmcd)
+    for name, rate in STEADY.items():
+        instances = cpus(range(16)) if ".cpu." in name else SOCKETS
+        assert found[name.removeprefix("hwperf.")] == everywhere(rate, instances, rel=0.02), name
+    assert pmcd.value("hwperf.source.state", "perf") == "ok"
+    assert pmcd.value("hwperf.source.reason", "perf") == ""
+
+
+def test_sapphire_rapids_weighs_each_width_and_sums_each_socket(pmcd):
+    node = silent_node(pmcd, "intel-spr-2s")
+    set_rates(node, RAW, {0x03C7: 1e6, 0x04C7: 1e7, 0x18C7: 1e8, 0x60C7: 1e9, 0x80C7: 1e10})
+    set_rates(node, "uncore_imc_0", {0xCF05: 1e8, 0xF005: 1e7})
+    set_rates(node, "uncore_imc_1", {0xCF05: 2e8, 0xF005: 2e7})
+    node.rule(node.type_of("uncore_imc_1"), 0xCF05, cpu=4, rate=9e8)
+    node.rule(node.type_of("uncore_imc_free_running_0"), rate=1e12)
+    set_rates(node, "power", {2: 150 * JOULE, 3: 12.5 * JOULE})
+    node.start()
+    found = rates(pmcd)
+    assert found["cpu.flops"] == everywhere(1e6 + 2e7 + 4e8 + 8e9 + 16e10, cpus(range(16)), 1e-7)
+    assert found["uncore.memory.read"] == pytest.approx(
+        {"socket0": 64 * 3e8, "socket1": 64 * 10e8}, rel=0.02
+    )
+    assert found["uncore.memory.write"] == everywhere(64 * 3e7, SOCKETS, 0.02)
+    assert found["uncore.energy.package"] == everywhere(150e6, SOCKETS)
+    assert found["uncore.energy.dram"] == everywhere(12.5e6, SOCKETS)
+    memory = pmcd.fetch("hwperf.uncore.memory")
+    read, write, total = (memory[f"hwperf.uncore.memory.{n}"] for n in ("read", "write", "total"))
+    assert total == {socket: read[socket] + write[socket] for socket in SOCKETS}
+
+
+def test_granite_rapids_adds_both_sub_channels_without_names_in_sysfs(pmcd):
+    node = silent_node(pmcd, "intel-spr-2s")
+    node.set_model(6, 0xAD)
+    node.remove("uncore_imc_[01]/events")
+    set_rates(node, "uncore_imc_0", {0xCF05: 1e8, 0xCF06: 2e8, 0xF005: 1e7, 0xF006: 4e7})
+    node.start()
+    found = rates(pmcd)
+    assert found["uncore.memory.read"] == everywhere(64 * 3e8, SOCKETS)
+    assert found["uncore.memory.write"] == everywhere(64 * 5e7, SOCKETS)
+
+
+def test_zen_4_sums_the_controllers_of_each_socket(pmcd):
+    node = silent_node(pmcd, "amd-zen4-2s")
+    node.pin(1)
+    node.rule(RAW, 0x1F03, rate=7e9, cost=2)
+    set_rates(node, HARDWARE, {0: 3e9, 1: 6e9, 9: 2e9})
+    for number in range(4):
+        set_rates(node, f"amd_umc_{number}", {0x10A: 10**number * 1e5, 0x20A: 1e6})
+    set_rates(node, "power", {2: 300 * JOULE})
+    node.start()
+    found = rates(pmcd)
+    assert found["cpu.flops"] == everywhere(7e9, cpus(range(16)))
+    assert found["cpu.instructions"] == everywhere(6e9, cpus(range(16)))
+    assert found["cpu.running"] == everywhere(1e9, cpus(range(16))), "it fits beside the watchdog"
+    assert found["uncore.memory.read"] == pytest.approx(
+        {"socket0": 64 * 11e5, "socket1": 64 * 11e7}, rel=0.02
+    )
+    assert found["uncore.energy.package"] == everywhere(300e6, SOCKETS)
+    assert "uncore.energy.dram" not in found
+    assert "energy-ram" in pmcd.value("hwperf.source.reason", "perf")
+
+
+def test_zen_3_scales_its_multiplexed_channels_and_takes_ref_cycles_from_mperf(pmcd):
+    node = silent_node(pmcd, "amd-zen4-2s")
+    node.set_model(0x19, 0x01)
+    node.remove("amd_umc_*")
+    node.remove("cpu/events/ref-cycles")
+    node.set_pmu("amd_df", {"format/event": "config:0-7,32-35,59-60"})
+    channels = [0x3807, 0x3847, 0x3887, 0x38C7] + [0x100003807 + 0x40 * n for n in range(4)]
+    set_rates(node, "amd_df", {config: 2**n * 1e6 for n, config in enumerate(channels)})
+    set_rates(node, "msr", {2: 2.45e9})
+    set_rates(node, RAW, {0x0F03: 5e9})
+    node.start()
+    found = rates(pmcd)
+    assert found["uncore.memory.total"] == everywhere(64 * 255e6, SOCKETS, 0.02)
+    assert found["uncore.running"] == everywhere(0.5e9, SOCKETS, 0.05)
+    assert "uncore.memory.read" not in found
+    assert found["cpu.flops"] == everywhere(5e9, cpus(range(16)))
+    assert found["cpu.ref_cycles"] == everywhere(2.45e9, cpus(range(16)), 0.05)
+    assert "amd_df events do not fit" in pmcd.value("hwperf.source.reason", "perf")
+
+
+def test_a_hybrid_counts_each_kind_of_core_with_its_own_pmu(pmcd):
+    node = silent_node(pmcd, "intel-adl-hybrid")
+    set_rates(node, HARDWARE, {4 << 32 | 1: 8e9, 10 << 32 | 1: 3e9})
+    set_rates(node, RAW, {0x03C7: 1e6, 0x04C7: 1e7, 0x18C7: 1e8, 0x20C7: 1e9})
+    for box in ("uncore_imc_free_running_0", "uncore_imc_free_running_1"):
+        set_rates(node, box, {0x10FF: 1e12, 0x20FF: 1e8, 0x30FF: 5e7})
+    set_rates(node, "power", {2: 65 * JOULE, 5: 99 * JOULE})
+    node.start()
+    found = rates(pmcd)
+    big, small = cpus(range(8)), cpus(range(8, 12))
+    assert found["cpu.instructions"] == everywhere(8e9, big) | everywhere(3e9, small)
+    assert found["cpu.flops"] == everywhere(1e6 + 2e7 + 4e8 + 8e9, big), "no value on E-cores"
+    assert found["uncore.memory.total"] == everywhere(64 * 3e8, ["socket0"], 0.02)
+    assert found["uncore.energy.package"] == everywhere(65e6, ["socket0"])
+    assert '"core_pmu":"cpu_atom"' in pmcd.pminfo("-l", "-f", "hwperf.cpu.cycles")
+
+
+def test_a_real_broadwell_with_sparse_cpus_multiplexes_and_scales(pmcd):
+    if not tree_file("intel-bdw-2s-real"):
+        pytest.skip("the dump of a real Broadwell is not part of the project")
+    node = silent_node(pmcd, "intel-bdw-2s-real")
+    node.set_core_counters(7)
+    node.pin(1)
+    set_rates(node, RAW, {0x03C7: 1e6, 0x04C7: 1e7, 0x18C7: 1e8, 0x20C7: 1e9})
+    set_rates(node, "uncore_imc_0", {0x304: 1e8, 0xC04: 5e7})
+    set_rates(node, "power", {2: 80 * JOULE})
+    node.start()
+    found = rates(pmcd)
+    assert found["cpu.flops"] == everywhere(1e6 + 2e7 + 4e8 + 8e9, cpus(node.online()), 0.02)
+    assert found["cpu.running"] == everywhere(0.5e9, cpus(node.online()), 0.05)
+    assert found["uncore.memory.total"] == everywhere(64 * 1.5e8, SOCKETS, 0.02)
+    assert found["uncore.energy.package"] == everywhere(80e6, SOCKETS)
+
+
+def shares(pmcd, cpu):
+    found = rates(pmcd)
+    names = ("retiring", "bad_speculation", "frontend_bound", "backend_bound")
+    slots = found["cpu.topdown.slots"][cpu]
+    return slots, [round(found[f"cpu.topdown.{name}"][cpu] / slots, 4) for name in names]
+
+
+def test_topdown_on_both_kinds_of_intel_core(pmcd):
+    node = silent_node(pmcd, "intel-adl-hybrid")
+    set_rates(node, RAW, {0x400: 10e9, 0x8000: 4e9, 0x8100: 1e9, 0x8200: 2e9, 0x8300: 3e9})
+    set_rates(node, "cpu_atom", {0xC2: 1e9, 0x73: 2e9, 0x71: 1.5e9, 0x74: 0.5e9})
+    node.start(TOPDOWN)
+    assert shares(pmcd, "cpu0") == (pytest.approx(10e9), [0.4, 0.1, 0.2, 0.3])
+    assert shares(pmcd, "cpu8") == (pytest.approx(5e9), [0.2, 0.4, 0.3, 0.1])
+
+
+@pytest.mark.parametrize(("family", "model", "width"), [(0x19, 0x11, 6), (0x1A, 0x02, 8)])
+def test_topdown_on_zen(pmcd, family, model, width):
+    node = silent_node(pmcd, "amd-zen4-2s")
+    node.set_model(family, model)
+    slots = {0x7AA: 5e9, 0xC1: 4e9, 0x1000001A0: 2e9, 0x100001EA0: 2.5e9}
+    set_rates(node, RAW, {0x76: 10e9 / width} | slots)
+    node.start(TOPDOWN)
+    assert shares(pmcd, "cpu0") == (pytest.approx(10e9), [0.4, 0.1, 0.2, 0.25])
+
+
+def test_topdown_on_skylake_needs_smt_off(pmcd):
+    node = silent_node(pmcd, "intel-spr-2s")
+    node.set_model(6, 0x55)
+    node.remove("cpu/events/topdown-*")
+    node.remove("cpu/events/slots")
+    events = {
+        "total-slots": "event=0x3c,umask=0x0",
+        "slots-issued": "event=0xe,umask=0x1",
+        "slots-retired": "event=0xc2,umask=0x2",
+        "fetch-bubbles": "event=0x9c,umask=0x1",
+        "recovery-bubbles": "event=0xd,umask=0x1",
+    }
+    node.set_pmu("cpu", {f"events/topdown-{name}": terms for name, terms in events.items()})
+    assert "threads of a core" in node.check(TOPDOWN)["skipped"][0]["reason"]
+    node.turn_smt_off()
+    set_rates(node, RAW, {0x3C: 2.5e9, 0x10E: 4.6e9, 0x2C2: 4e9, 0x19C: 2e9, 0x10D: 1e8})
+    node.start(TOPDOWN)
+    assert shares(pmcd, "cpu0") == (pytest.approx(10e9), [0.4, 0.1, 0.2, 0.3])
+
+
+def test_every_preset_at_once_has_values_and_reports_its_coverage(pmcd):
+    node = SimulatedNode(pmcd)
+    node.rule(HARDWARE, 5, rate=4e6)
+    node.start(EVERY_PRESET)
+    found = rates(pmcd)
+    assert not [name for name, values in pmcd.fetch("hwperf.cpu").items() if len(values) != 16]
+    assert found["cpu.branch.misses"] == everywhere(4e6, cpus(range(16)), 0.05)
+    assert all(share < 0.9e9 for share in found["cpu.running"].values())
+    assert "take turns" in pmcd.value("hwperf.source.reason", "perf")
