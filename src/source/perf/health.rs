@@ -94,11 +94,7 @@ fn by_cause<'a>(items: impl Iterator<Item = (&'a str, String)>) -> Vec<String> {
 
 fn starvation(plan: &Plan, bank: &Bank) -> Vec<String> {
     let mut starved: BTreeMap<&str, Vec<u32>> = BTreeMap::new();
-    for batch in bank
-        .batches()
-        .iter()
-        .filter(|batch| batch.groups.iter().any(|group| group.meter.is_starved()))
-    {
+    for batch in bank.batches().iter().filter(|batch| batch.is_starved()) {
         let pmu =
             plan.machine.by_type(batch.signature.pmu_type).map_or("", |(_, pmu)| pmu.family());
         starved.entry(pmu).or_default().push(batch.signature.cpu);

@@ -51,6 +51,8 @@ const HOTPLUG_INTERVAL: Duration = Duration::from_secs(1);
 const REOPEN_INTERVAL: Duration = Duration::from_millis(250);
 /// AMD's fastest uncore event needs over half an hour to fill 47 bits.
 const DRAIN_INTERVAL: Duration = Duration::from_secs(300);
+/// A starved group is watched even if no client wants it, so that the report of it ends.
+const STARVED_INTERVAL: Duration = Duration::from_secs(10);
 const FIRST_RETRY: Duration = Duration::from_secs(1);
 const LONGEST_RETRY: Duration = Duration::from_secs(60);
 
@@ -98,7 +100,7 @@ struct Timers {
     /// When to open again what died or failed, and the wait after the next failure.
     reopen: Option<Instant>,
     retry_wait: Duration,
-    /// When to see whether new groups have run.
+    /// When to see whether new or starved groups have run.
     verify: Option<Instant>,
     drain: Option<Instant>,
 }
@@ -144,6 +146,11 @@ impl Perf {
     /// The per-CPU events as they are now, for counting them in a cgroup.
     pub fn cgroup_plan(&self) -> CgroupPlan {
         CgroupPlan::new(Arc::clone(&self.layout), self.settings.min_interval)
+    }
+
+    /// Makes the next fetch read afresh, whatever `min_interval` says. Energy still waits.
+    pub fn expire_readings(&mut self) {
+        self.bank.expire_readings();
     }
 
     fn replan(&mut self) {
@@ -219,15 +226,6 @@ impl Perf {
     }
 }
 
-/// Counts, but has shown neither that it can run nor that it cannot.
-fn is_unproven(batch: &OpenBatch) -> bool {
-    batch.scarce
-        && batch
-            .groups
-            .iter()
-            .any(|group| group.is_on() && !group.meter.has_run() && !group.meter.is_starved())
-}
-
 impl Source for Perf {
     fn dynamic_metrics(&self) -> Vec<Metric> {
         self.layout.dynamic_metrics()
@@ -283,7 +281,7 @@ impl Source for Perf {
         let reopened = self.timers.reopened?;
         let due = |timer: &mut Option<Instant>| timer.take_if(|at| *at <= now).is_some();
         if due(&mut self.timers.verify) {
-            self.bank.read_where(now, is_unproven);
+            self.bank.read_where(now, |batch| batch.is_unproven() || batch.is_starved());
         }
         if due(&mut self.timers.drain) {
             self.bank.read_where(now, |batch| batch.overflows);
@@ -301,8 +299,11 @@ impl Source for Perf {
         self.assess();
 
         let (timers, batches) = (&mut self.timers, self.bank.batches());
-        if batches.iter().any(is_unproven) {
-            timers.verify.get_or_insert(now + count::PATIENCE + count::PATIENCE / 4);
+        if batches.iter().any(OpenBatch::is_unproven) {
+            let soon = now + count::PATIENCE + count::PATIENCE / 4;
+            timers.verify = Some(timers.verify.map_or(soon, |at| at.min(soon)));
+        } else if batches.iter().any(OpenBatch::is_starved) {
+            timers.verify.get_or_insert(now + STARVED_INTERVAL);
         }
         if batches.iter().any(|batch| batch.overflows) {
             timers.drain.get_or_insert(now + DRAIN_INTERVAL);

@@ -109,6 +109,16 @@ impl OpenBatch {
         Ok(())
     }
 
+    /// A group is on, but has shown neither that it can run nor that it cannot.
+    pub fn is_unproven(&self) -> bool {
+        let unproven = |group: &Group| !group.meter.has_run() && !group.meter.is_starved();
+        self.scarce && self.groups.iter().any(|group| group.is_on() && unproven(group))
+    }
+
+    pub fn is_starved(&self) -> bool {
+        self.groups.iter().any(|group| group.meter.is_starved())
+    }
+
     /// A group has died or is about to saturate.
     pub fn is_spent(&self) -> bool {
         let worn =

@@ -157,6 +157,11 @@ impl Bank {
         }
     }
 
+    pub fn expire_readings(&mut self) {
+        let batches = self.batches.iter_mut().filter(|batch| !batch.energy);
+        batches.flat_map(|batch| &mut batch.groups).for_each(|group| group.read_at = None);
+    }
+
     /// Reads the groups of the chosen batches, however lately they were read.
     pub fn read_where(&mut self, now: Instant, chosen: impl Fn(&OpenBatch) -> bool) {
         for batch in self.batches.iter_mut().filter(|batch| chosen(batch)) {

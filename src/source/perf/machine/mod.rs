@@ -22,7 +22,7 @@ pub use topology::{Cpu, ONLINE, Place, Scope, Topology};
 pub struct Machine {
     pub processor: Processor,
     pub topology: Topology,
-    /// In natural order: `uncore_imc_2` comes before `uncore_imc_10`.
+    /// In natural order: `uncore_imc_2` comes before `uncore_imc_10`. Core PMUs go by first CPU.
     pub pmus: Vec<Pmu>,
     /// The NMI watchdog holds one counter on every CPU.
     pub watchdog: bool,

@@ -94,7 +94,8 @@ pub(super) fn read_all(root: &Path, topology: &Topology) -> Vec<Pmu> {
             events: Vec::new(),
         });
     }
-    pmus.sort_by(|a, b| a.numbered().cmp(&b.numbered()));
+    let first_core = |pmu: &Pmu| pmu.cpus.iter().next().filter(|_| pmu.role == Role::Core);
+    pmus.sort_by(|a, b| (first_core(a), a.numbered()).cmp(&(first_core(b), b.numbered())));
     pmus
 }
 
