@@ -18,6 +18,7 @@ mod sampler;
 mod settings;
 mod station;
 mod tally;
+mod thor;
 
 use std::io;
 use std::sync::Arc;

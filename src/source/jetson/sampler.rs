@@ -7,13 +7,14 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Settings;
-use super::board::{Board, GpuSample};
+use super::board::{Board, Gpu, GpuSample};
 use super::context_trace::ContextTrace;
 use super::metrics::PROCESSES;
 use super::process::{Census, Registry, Tables, tables};
 use super::read::{self, Fault, Reader, Watch};
 use super::round::Round;
 use super::station::{Bulletin, Station};
+use super::thor::{Reading, Thor};
 
 /// Devices come in bursts, at boot and with the GPU's first use, so a search that finds a change
 /// is soon followed by another.
@@ -50,6 +51,8 @@ struct Sampler<'a> {
     next_search: Instant,
     next_round: Instant,
     was_powered: Option<bool>,
+    /// How many files the last round found gone.
+    missed: usize,
 }
 
 impl<'a> Sampler<'a> {
@@ -66,6 +69,7 @@ impl<'a> Sampler<'a> {
             next_search: now + SHORTEST_SEARCH_PAUSE,
             next_round: now,
             was_powered: None,
+            missed: 0,
         }
     }
 
@@ -93,19 +97,29 @@ impl<'a> Sampler<'a> {
         if round.now >= self.next_search {
             self.search(round);
         }
-        let sample = self.board.sample(round);
-        let tables = self.tables(round, sample);
+        let mut sample = self.board.sample(round);
+        let nvml_gpu = self.board.gpu.as_ref().filter(|gpu| gpu.needs_nvml());
+        let tables = match nvml_gpu.and_then(|gpu| self.ask_nvml(gpu, round)) {
+            Some(reading) => {
+                sample.percent = Some(reading.percent);
+                reading.tables
+            }
+            None => self.tables(round, sample),
+        };
+        let can_hurry = nvml_gpu.is_none();
         let census = self.registry.census(&mut round.reader, tables);
         let has_woken = sample.powered == Some(true) && self.was_powered == Some(false);
         let lacks_clock = self.board.gpu.as_ref().is_some_and(|gpu| !gpu.has_clock());
-        if std::mem::take(&mut round.reader.missed) || has_woken && lacks_clock {
+        let missed = std::mem::take(&mut round.reader.missed);
+        if missed > self.missed || has_woken && lacks_clock {
             self.next_search = round.now;
         }
+        self.missed = missed;
         self.was_powered = sample.powered;
         self.start_context_trace(round);
         let hurry = self.book(round, sample)?;
         self.publish(round, sample, &census);
-        Some(hurry)
+        Some(hurry && can_hurry)
     }
 
     fn search(&mut self, round: &mut Round) {
@@ -128,6 +142,14 @@ impl<'a> Sampler<'a> {
             channels: round.reader.parse(channels, tables::parse_channels),
             ..Tables::default()
         }
+    }
+
+    fn ask_nvml(&self, gpu: &Gpu, round: &mut Round) -> Option<Reading> {
+        let thor = self.station.thor.get_or_init(Thor::start).as_ref().map_err(ToString::to_string);
+        thor.and_then(|thor| thor.ask(gpu, self.settings.shelf_life())).unwrap_or_else(|cause| {
+            round.reader.faults.push(Fault::Broken(format!("GPU load needs NVML: {cause}")));
+            None
+        })
     }
 
     fn start_context_trace(&self, round: &mut Round) {

@@ -11,6 +11,7 @@ use super::Settings;
 use super::context_trace::ContextTrace;
 use super::ledger::Ledger;
 use super::read::{Nodes, Watchdog};
+use super::thor::Thor;
 use crate::metric::Indom;
 use crate::source::Context;
 use crate::source::snapshot::Snapshot;
@@ -22,6 +23,7 @@ pub struct Station {
     pub watchdog: Watchdog,
     pub ledger: Mutex<Ledger>,
     pub context_trace: OnceLock<ContextTrace>,
+    pub thor: OnceLock<io::Result<Thor>>,
     /// From the sampler.
     pub board: Mutex<Bulletin>,
     /// From the job trace.
@@ -54,6 +56,7 @@ impl Station {
             watchdog: Watchdog::new()?,
             ledger: Mutex::default(),
             context_trace: OnceLock::new(),
+            thor: OnceLock::new(),
             board: Mutex::default(),
             jobs: Mutex::default(),
             settings: Mutex::new(Some(Arc::new(settings.clone()))),

@@ -19,8 +19,7 @@ const PCI_CLOCK: &str = "/sys/class/devfreq/gpu-gpc-0";
 pub struct Gpu {
     /// The device's folder in sysfs.
     pub folder: String,
-    /// The PCI address of a GPU that nvidia.ko drives, whose load only NVML knows.
-    pub bus_id: Option<String>,
+
     /// The table of who owns each channel.
     pub channels: Option<Node>,
     pub pm: RuntimePm,
@@ -46,12 +45,12 @@ impl Gpu {
     pub(super) fn find(scan: &mut Scan, platform: &[String]) -> Option<Self> {
         let (folder, name, on_pci) = match platform_gpu(scan, platform) {
             Some((folder, name)) => (folder, name, false),
-            None => pci_gpu(scan).map(|id| (format!("/sys/bus/pci/devices/{id}"), id, true))?,
+            None => pci_gpu(scan).map(|(folder, name)| (folder, name, true))?,
         };
-        let label = if on_pci { "bus_id" } else { "device" };
+
         scan.numbered(GPUS, "gpu", Self::INSTANCE)?
             .labels
-            .push((label.into(), name.clone().into()));
+            .push(("device".into(), name.clone().into()));
 
         let clocks = [
             format!("/sys/class/devfreq/{name}"),
@@ -61,28 +60,30 @@ impl Gpu {
         ];
         let clock = |file: &'static str| clocks.iter().map(move |clock| format!("{clock}/{file}"));
         let debugfs = [&name, "gpu.0"].map(|gpu| format!("/sys/kernel/debug/{gpu}/fifo/sched"));
+
         let delay = if on_pci { "power/autosuspend_delay_ms" } else { "railgate_delay" };
         Some(Self {
             channels: (!on_pci).then(|| scan.first_file("GPU time per process", debugfs)).flatten(),
             pm: RuntimePm::find(scan, &folder),
             rest: runtime_pm::rest(scan, format!("{folder}/{delay}")),
-            load: scan.file("GPU load", format!("{folder}/load")),
+            load: (!on_pci).then(|| scan.needed_file("GPU load", format!("{folder}/load"))),
             cycles: scan.file("GPU load", format!("{folder}/counters")),
             powered_on: scan.file("power states", format!("{folder}/gpu_powered_on")),
             frequency: scan.first_file("the GPU clock", clock("cur_freq")),
             max_frequency: scan.first_file("the GPU clock", clock("max_freq")),
-            bus_id: on_pci.then_some(name),
+
             folder,
         })
+    }
+
+    /// It is driven by nvidia.ko, which has no load file.
+    pub fn needs_nvml(&self) -> bool {
+        self.load.is_none()
     }
 
     /// The clock's files appear only with the first power-on.
     pub fn has_clock(&self) -> bool {
         self.frequency.is_some()
-    }
-
-    pub fn has_load_file(&self) -> bool {
-        self.load.is_some()
     }
 
     pub(super) fn sample(&self, round: &mut Round) -> GpuSample {
@@ -130,14 +131,14 @@ fn platform_gpu(scan: &Scan, platform: &[String]) -> Option<(String, String)> {
     })
 }
 
-/// The PCI device that the chip's GPU clock hangs from. A plug-in card has no such clock.
-fn pci_gpu(scan: &Scan) -> Option<String> {
-    let has_clock =
-        |id: &String| scan.sysroot.join(format!("/sys/bus/pci/devices/{id}/gpu-gpc-0")).exists();
-    scan.list("/sys/bus/pci/devices").into_iter().find(has_clock).or_else(|| {
-        // Without the PCI device in sight, the clock alone is still worth serving.
-        scan.sysroot.join(PCI_CLOCK).exists().then(|| "0000:01:00.0".into())
-    })
+/// The folder and name of the PCI device that the chip's GPU clock hangs from. A plug-in card
+/// has no such clock. If the device is out of sight, the clock stands in for it.
+fn pci_gpu(scan: &Scan) -> Option<(String, String)> {
+    let exists = |path: &str| scan.sysroot.join(path).exists();
+    let ids = scan.list("/sys/bus/pci/devices").into_iter();
+    ids.map(|id| (format!("/sys/bus/pci/devices/{id}"), id))
+        .find(|(folder, _)| exists(&format!("{folder}/gpu-gpc-0")))
+        .or_else(|| exists(PCI_CLOCK).then(|| (PCI_CLOCK.into(), "gpu-gpc-0".into())))
 }
 
 fn parse_powered(text: &str) -> Option<bool> {

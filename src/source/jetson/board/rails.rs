@@ -35,8 +35,8 @@ struct Rail {
     instance: u32,
     name: String,
     in_total: bool,
-    millivolts: Option<Node>,
-    milliamperes: Option<Node>,
+    millivolts: Node,
+    milliamperes: Node,
     /// The monitor's own product, and how many of its units make a milliwatt.
     power: Option<(Node, f64)>,
 }
@@ -99,17 +99,17 @@ impl Rail {
             instance: instance.id,
             name: instance.name.clone(),
             in_total: false,
-            millivolts: scan.file(PURPOSE, channel.voltage),
-            milliamperes: scan.file(PURPOSE, channel.current),
+            millivolts: scan.needed_file(PURPOSE, channel.voltage),
+            milliamperes: scan.needed_file(PURPOSE, channel.current),
             power: channel.power.and_then(|(path, unit)| Some((scan.file(PURPOSE, path)?, unit))),
         })
     }
 
     fn sample(&self, round: &mut Round) -> Option<f64> {
-        let mut read = |node: Option<&Node>| round.reader.number::<i32>(node).map(f64::from);
-        let (voltage, current) = (read(self.millivolts.as_ref()), read(self.milliamperes.as_ref()));
+        let mut read = |node: &Node| round.reader.number::<i32>(node).map(f64::from);
+        let (voltage, current) = (read(&self.millivolts), read(&self.milliamperes));
         let rate = match &self.power {
-            Some((node, unit)) => read(Some(node)).map(|power| power / unit),
+            Some((node, unit)) => read(node).map(|power| power / unit),
             None => voltage.zip(current).map(|(voltage, current)| voltage * current / 1000.0),
         };
         let instance = self.instance;

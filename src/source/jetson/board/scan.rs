@@ -59,6 +59,13 @@ impl<'a> Scan<'a> {
         self.first_file(purpose, [path])
     }
 
+    /// A file that its device always has, so that its absence is a fault.
+    pub fn needed_file(&mut self, purpose: &'static str, path: impl AsRef<str>) -> Node {
+        let node = self.nodes.get(self.sysroot.join(path.as_ref()), purpose);
+        self.found.push(node.clone());
+        node
+    }
+
     pub fn first_file(
         &mut self,
         purpose: &'static str,

@@ -24,7 +24,10 @@ pub fn find(scan: &mut Scan) -> Vec<Zone> {
         let kind = scan.text("temperatures", format!("/sys/class/thermal/{entry}/type"))?;
         let instance = scan.named(ZONES, &kind, number)?.id;
         let file = (kind != PLACEHOLDER).then(|| format!("/sys/class/thermal/{entry}/temp"));
-        Some(Zone { instance, millidegrees: scan.first_file("temperatures", file) })
+        Some(Zone {
+            instance,
+            millidegrees: file.map(|file| scan.needed_file("temperatures", file)),
+        })
     };
     entries.iter().filter_map(zone).collect()
 }

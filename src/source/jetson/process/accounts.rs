@@ -130,7 +130,8 @@ impl Accounts {
         let is_followed = busy_is_known && self.owners.is_some();
         for (pid, account) in self.listed() {
             let memory = tables.memory.as_ref().and_then(|table| table.get(&pid));
-            let channels = tables.channels.as_ref().map(|table| table.get(&pid).map_or(0, |n| *n));
+            let channels =
+                tables.channels.as_ref().and_then(|table| *table.get(&pid).unwrap_or(&Some(0)));
             let start =
                 account.task.start.and_then(|start| start.checked_mul(MILLISECONDS_PER_TICK));
             out.put(PROC_MEMORY, pid, memory.map(|client| client.kib));
@@ -174,7 +175,7 @@ mod tests {
     /// A round with one busy second, after which these (pid, start time) own channels.
     fn round(accounts: &mut Accounts, owners: &[(u32, u64)]) {
         let task = |&(pid, start)| (pid, Task { command: "app".into(), start: Some(start) });
-        let channels = Some(owners.iter().map(|(pid, _)| (*pid, 1)).collect());
+        let channels = Some(owners.iter().map(|(pid, _)| (*pid, Some(1))).collect());
         let tables = Tables { channels, ..Tables::default() };
         let census = Census { tables, listed: owners.iter().map(task).collect(), omitted: 0 };
         accounts.add_busy_time(1.0);

@@ -19,7 +19,8 @@ pub const MAX_TASKS: usize = 256;
 #[derive(Clone, Default)]
 pub struct Tables {
     pub memory: Option<BTreeMap<u32, Client>>,
-    pub channels: Option<BTreeMap<u32, u32>>,
+    /// Who can run work on the GPU, with how many channels if that is known.
+    pub channels: Option<BTreeMap<u32, Option<u32>>>,
     pub percent: BTreeMap<u32, f64>,
 }
 

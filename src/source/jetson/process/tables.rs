@@ -77,12 +77,12 @@ fn nvmap_row(row: &str) -> Option<(u32, &str, u64)> {
 }
 
 /// Counts the channels of each pid in nvgpu's `fifo/sched`.
-pub fn parse_channels(text: &str) -> Option<BTreeMap<u32, u32>> {
+pub fn parse_channels(text: &str) -> Option<BTreeMap<u32, Option<u32>>> {
     let mut lines = text.lines();
     let column = lines.next()?.split_whitespace().position(|title| title == "pid")?;
-    let mut channels = BTreeMap::new();
+    let mut channels = BTreeMap::<_, Option<_>>::new();
     for pid in lines.filter_map(|row| parse_pid(row.split_whitespace().nth(column)?)) {
-        *channels.entry(pid).or_default() += 1;
+        *channels.entry(pid).or_default().get_or_insert(0) += 1;
     }
     Some(channels)
 }
@@ -104,7 +104,7 @@ pub fn fuzz(data: &[u8]) {
         assert!(instance.id < PID_LIMIT && !instance.name.contains(char::is_control));
     }
     let channels = parse_channels(&format!("chid pid\n{text}")).unwrap_or_default();
-    assert!(channels.values().sum::<u32>() as usize <= text.lines().count());
+    assert!(channels.values().flatten().sum::<u32>() as usize <= text.lines().count());
     assert!(parse_stat(data).is_none_or(|task| task.start.is_some()));
 }
 

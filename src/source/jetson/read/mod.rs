@@ -24,8 +24,8 @@ pub struct Reader {
     watch: Watch,
     buffer: Vec<u8>,
     pub faults: Vec<Fault>,
-    /// A file has gone, so the board is worth another look.
-    pub missed: bool,
+    /// How many files have gone, which makes the board worth another look.
+    pub missed: usize,
 }
 
 impl Reader {
@@ -77,7 +77,8 @@ impl Reader {
             Some(libc::EAGAIN | libc::ENODATA) => {}
             Some(libc::EACCES | libc::EPERM) => self.faults.push(Fault::Denied(purpose)),
             code => {
-                self.missed |= matches!(code, Some(libc::ENOENT | libc::ENOTDIR | libc::ENODEV));
+                let has_gone = matches!(code, Some(libc::ENOENT | libc::ENOTDIR | libc::ENODEV));
+                self.missed += usize::from(has_gone);
                 self.faults.push(Fault::Broken(format!("{}: {error}", path.display())));
             }
         }

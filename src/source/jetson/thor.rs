@@ -1,0 +1,158 @@
+//! Load and processes of a GPU that nvidia.ko drives, which only NVML knows.
+//!
+//! A call can block for a minute, so the sampler asks a thread and waits only briefly.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::Arc;
+use std::sync::mpsc::{self, SyncSender};
+use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, Mutex};
+
+use super::board::{Gpu, Power, RuntimePm};
+use super::process::Tables;
+use super::process::tables::Client;
+use super::read::Reader;
+use crate::source::gpu::nvml::{self, Device, Nvml};
+
+const ANSWER_WAIT: Duration = Duration::from_millis(50);
+const RETRY_PAUSE: Duration = Duration::from_secs(10);
+
+#[derive(Clone)]
+pub struct Reading {
+    pub percent: f64,
+    pub tables: Tables,
+}
+
+struct Question {
+    pm: RuntimePm,
+    rest: Duration,
+}
+
+#[derive(Default)]
+struct Answer {
+    latest: Mutex<Option<(Instant, Result<Reading, String>)>>,
+    given: Condvar,
+}
+
+pub struct Thor {
+    questions: SyncSender<Question>,
+    answer: Arc<Answer>,
+    started: Instant,
+}
+
+impl Thor {
+    pub fn start() -> io::Result<Self> {
+        let (questions, inbox) = mpsc::sync_channel(1);
+        let answer = Arc::<Answer>::default();
+        let outbox = answer.clone();
+        std::thread::Builder::new().name("jetson-nvml".into()).spawn(move || {
+            let mut asker = Asker::default();
+            for question in inbox {
+                let asked = Instant::now();
+                if let Some(result) = asker.answer(&question, asked).transpose() {
+                    *outbox.latest.lock() = Some((asked, result));
+                }
+                outbox.given.notify_one();
+            }
+        })?;
+        Ok(Self { questions, answer, started: Instant::now() })
+    }
+
+    /// The latest reading that is younger than `shelf_life`. Failing that, the cause, if any.
+    pub fn ask(&self, gpu: &Gpu, shelf_life: Duration) -> Result<Option<Reading>, String> {
+        let mut latest = self.answer.latest.lock();
+        if self.questions.try_send(Question { pm: gpu.pm.clone(), rest: gpu.rest }).is_ok() {
+            self.answer.given.wait_for(&mut latest, ANSWER_WAIT);
+        }
+        let age = latest.as_ref().map_or(self.started, |(asked, _)| *asked).elapsed();
+        match &*latest {
+            Some((_, Err(cause))) => Err(cause.clone()),
+            Some((_, Ok(reading))) if age < shelf_life => Ok(Some(reading.clone())),
+            _ if age < shelf_life + gpu.rest => Ok(None),
+            _ => Err("it does not answer".into()),
+        }
+    }
+}
+
+#[derive(Default)]
+struct Asker {
+    device: Option<Device>,
+    reader: Reader,
+    /// No call is made before this: after a failure, and while an idle GPU is left to suspend.
+    resting_until: Option<Instant>,
+    /// Whether a call wakes a suspended GPU is not documented, so it is noted if one ever does.
+    calls_wake_it: bool,
+    tables: Tables,
+    /// The time of the newest process sample, on NVML's clock.
+    sampled: u64,
+}
+
+impl Asker {
+    /// `None` leaves the last answer standing.
+    fn answer(&mut self, question: &Question, now: Instant) -> Result<Option<Reading>, String> {
+        self.reader.faults.clear();
+        let is_asleep = question.pm.power(&mut self.reader).is_some_and(|p| p != Power::Active);
+        if is_asleep && self.calls_wake_it && self.device.is_some() {
+            self.tables.percent.values_mut().for_each(|percent| *percent = 0.0);
+            return Ok(Some(Reading { percent: 0.0, tables: self.tables.clone() }));
+        }
+        if self.resting_until.is_some_and(|until| now < until) {
+            return Ok(None);
+        }
+        let powered_before = question.pm.powered_microseconds(&mut self.reader);
+        let percent = self.call().inspect_err(|_| self.resting_until = Some(now + RETRY_PAUSE))?;
+        if is_asleep && percent == 0.0 {
+            self.calls_wake_it = question.pm.power(&mut self.reader) != Some(Power::Suspended)
+                || question.pm.powered_microseconds(&mut self.reader) != powered_before;
+        }
+        self.resting_until = (percent == 0.0).then(|| Instant::now() + question.rest);
+        Ok(Some(Reading { percent, tables: self.tables.clone() }))
+    }
+
+    fn call(&mut self) -> Result<f64, String> {
+        let device = self.device.take().map_or_else(integrated_gpu, Ok)?;
+        let percent = device.utilization().map_err(|error| error.to_string())?.gpu;
+        self.tables = self.processes(&device).unwrap_or_default();
+        self.device = Some(device);
+        if percent > 100 {
+            Err(format!("it reports a load of {percent}%"))
+        } else {
+            Ok(percent.into())
+        }
+    }
+
+    fn processes(&mut self, device: &Device) -> nvml::Result<Tables> {
+        let mut processes = device.processes()?;
+        processes.retain(|process| i32::try_from(process.pid).is_ok_and(|pid| pid > 0));
+        let client = |bytes: u64| Client { command: String::new(), kib: bytes >> 10 };
+        let memory = processes.iter().filter_map(|p| Some((p.pid, client(p.memory?)))).collect();
+
+        let mut percent = BTreeMap::new();
+        if let Ok(mut samples) = device.process_samples(self.sampled) {
+            samples.sort_by_key(|sample| sample.timestamp);
+            self.sampled = samples.last().map_or(self.sampled, |sample| sample.timestamp);
+            percent
+                .extend(samples.iter().map(|sample| (sample.pid, f64::from(sample.sm.min(100)))));
+            // An idle process has no sample, but so has every process if the driver takes none.
+            for process in processes.iter().filter(|_| self.sampled > 0) {
+                percent.entry(process.pid).or_insert(0.0);
+            }
+        }
+        let owners = processes.iter().map(|process| (process.pid, None)).collect();
+        Ok(Tables { memory: Some(memory), channels: Some(owners), percent })
+    }
+}
+
+fn integrated_gpu() -> Result<Device, String> {
+    let nvml = Nvml::open(nvml::DEFAULT_LIBRARY).map_err(|error| error.to_string())?;
+    let count = nvml.device_count().map_err(|error| error.to_string())?;
+    // A board may also hold a plug-in card.
+    let is_integrated = |device: &Device| {
+        count == 1
+            || device.name().is_ok_and(|name| name.contains("Thor") || name.contains("Tegra"))
+    };
+    let mut devices = (0..count.min(16)).filter_map(|index| nvml.device(index).ok());
+    devices.find(is_integrated).ok_or_else(|| "it lists no integrated GPU".into())
+}
