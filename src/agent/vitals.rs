@@ -25,6 +25,7 @@ const CONFIG_LOADS: MetricId = MetricId::new(0, 6);
 const EVENTS: MetricId = MetricId::new(0, 7);
 const JOB_EVENTS: MetricId = MetricId::new(0, 8);
 const RAW_FIELDS: MetricId = MetricId::new(0, 9);
+const PID: MetricId = MetricId::new(0, 10);
 const HELD: MetricId = MetricId::new(1, 0);
 const COUNT: MetricId = MetricId::new(1, 1);
 const TIME: MetricId = MetricId::new(1, 2);
@@ -45,6 +46,10 @@ pub fn fixed_metrics() -> Vec<Metric> {
     vec![
         Metric::new(VERSION, "hwperf.version", Type::String, Discrete, Unit::NONE)
             .help("Version of the agent", "The release of pmdahwperf that is running."),
+        number(PID, "hwperf.pid").help(
+            "Process id of the agent",
+            "Changes when the agent restarts, which is when its counters start again from zero.",
+        ),
         text(CONFIG_ERROR, "hwperf.config.error").help(
             "What is wrong with the config file",
             "File, line and cause, or empty when the config is good. An agent that started on a \
@@ -181,6 +186,7 @@ impl Vitals {
             JOB_EVENTS => out.push_singular(events("hwperf.job.event")),
             RAW_FIELDS => out.push_singular(below("hwperf.gpu.field") - 1),
             VERSION => out.push_singular(env!("CARGO_PKG_VERSION")),
+            PID => out.push_singular(std::process::id()),
             CONFIG_ERROR => out.push_singular(&*self.config.lock().error),
             CONFIG_FAILED => out.push_singular(!self.config.lock().error.is_empty()),
             CONFIG_LOADS => out.push_singular(self.config.lock().loads),
