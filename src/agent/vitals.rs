@@ -31,7 +31,8 @@ const COUNT: MetricId = MetricId::new(1, 1);
 const TIME: MetricId = MetricId::new(1, 2);
 const LOCK_ERROR: MetricId = MetricId::new(1, 3);
 const DURATION: MetricId = MetricId::new(1, 4);
-const ENDED_TIME: MetricId = MetricId::new(1, 5);
+const CPU_TIME: MetricId = MetricId::new(1, 5);
+const CPU_ENDED_TIME: MetricId = MetricId::new(1, 6);
 const HOLDER_PID: MetricId = MetricId::new(1, 10);
 const HOLDER_UID: MetricId = MetricId::new(1, 11);
 const HOLDER_COMMAND: MetricId = MetricId::new(1, 12);
@@ -102,10 +103,14 @@ pub fn fixed_metrics() -> Vec<Metric> {
             "Time for which the counters were given up",
             "The sum of all hand-overs since the agent started, with the one under way.",
         ),
-        counter(ENDED_TIME, "hwperf.lock.ended_time", Unit::MICROSECONDS).over(KINDS).help(
-            "Time of the hand-overs that have ended",
-            "Equal to hwperf.lock.time except during a hand-over. In a replayed archive the two \
-             differ exactly where PCP interpolates across missing counts.",
+        counter(CPU_TIME, "hwperf.lock.cpu.time", Unit::MICROSECONDS).help(
+            "Time for which the CPU counters were given up",
+            "The instance cpu of hwperf.lock.time, for derived metrics to use with any domain.",
+        ),
+        counter(CPU_ENDED_TIME, "hwperf.lock.cpu.ended_time", Unit::MICROSECONDS).help(
+            "Time of the CPU hand-overs that have ended",
+            "Equal to hwperf.lock.cpu.time except during a hand-over. In a replayed archive the \
+             two differ exactly where PCP interpolates across missing counts.",
         ),
         seconds(DURATION, "hwperf.lock.duration").over(KINDS).help(
             "Length of the hand-over under way",
@@ -200,14 +205,17 @@ impl Vitals {
                     }
                 }
             }
-            HELD | COUNT | TIME | ENDED_TIME | DURATION => {
+            CPU_TIME => out.push_singular(self.lock.lock().time(Kind::Cpu).as_micros() as u64),
+            CPU_ENDED_TIME => {
+                out.push_singular(self.lock.lock().ended_time(Kind::Cpu).as_micros() as u64);
+            }
+            HELD | COUNT | TIME | DURATION => {
                 let record = self.lock.lock();
                 for kind in Kind::ALL {
                     let value: Option<Value> = match id {
                         HELD => Some(record.held().has(kind).into()),
                         COUNT => Some(record.count(kind).into()),
                         TIME => Some((record.time(kind).as_micros() as u64).into()),
-                        ENDED_TIME => Some((record.ended_time(kind).as_micros() as u64).into()),
                         _ => record.duration(kind).map(|lasted| lasted.as_secs_f64().into()),
                     };
                     value.into_iter().for_each(|value| out.push(kind as u32, value));
