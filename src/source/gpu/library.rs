@@ -107,7 +107,7 @@ macro_rules! bind {
                 }
             }
 
-            $(pub fn $method(&self, $($argument: $type),*) -> Result<(), $error> {
+            $(pub fn $method(&self, $($argument: $type),*) -> std::result::Result<(), $error> {
                 match self.$method.map_or($missing, |function| function($($argument),*)) {
                     0 => Ok(()),
                     code => Err($error { call: stringify!($symbol), code }),

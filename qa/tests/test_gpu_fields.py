@@ -1,0 +1,128 @@
+"""Choosing fields: by name, by id and from dcgm-exporter's CSVs."""
+
+# ruff: noqa: F811
+
+import json
+
+import pytest
+from gpu_support import node  # noqa: F401
+
+from harness import SHARED, TOOL, run
+from harness.gpu import DRIVER
+
+
+def check(tmp_path, config):
+    (tmp_path / "hwperf.toml").write_text(f'[gpu]\nengine = "embedded"\n{config}')
+    command = [TOOL, "check", "--json", "--sysroot", tmp_path, "-c", tmp_path / "hwperf.toml"]
+    return run(*command, check=False)
+
+
+def test_only_what_is_chosen_is_served(node):
+    node.start(extra='fields = ["DCGM_FI_DEV_GPU_TEMP", 155, "dcgm_fb_used"]')
+    node.wait("gpu.temperature", "gpu0", 45)
+    assert node.value("gpu.power", "gpu0") == 250_500
+    assert node.value("gpu.memory.used", "gpu0") == 1024
+    assert node.values("gpu.utilization") == node.values("gpu.prof.sm_active") == {}
+    assert node.world.holding()[1] == 0
+
+
+def test_a_field_newer_than_the_table_is_served_raw(node):
+    world = node.build()
+    world.field(1, 1600, 2.5)
+    world.field(1, 1601, "new")
+    node.start(extra="fields = [1600, 1601, 1602, 155]", states=["degraded"])
+    node.wait("gpu.field.1600", "gpu1", 2.5)
+    assert node.values("gpu.field_text.1601") == {"gpu1": "new"}
+    assert node.values("gpu.field.1601") == node.values("gpu.field.1602") == {}
+    assert node.value("gpu.field.155", "gpu0") == 250.5
+    assert "DCGM 4.6.0 lacks field 1602" in node.reason()
+
+
+@pytest.mark.parametrize("major", [3, 4])
+def test_every_field_at_once(node, major):
+    world = node.build(gpus=8, major=major)
+    world.links(*[True] * 18)
+    world.field(7, 1141, 5)
+    world.field(7, 897, 1)
+    world.field(7, 1075, 9)
+    for gpu in range(5):
+        world.mig(gpu, {n: ("1g.10gb", n) for n in range(1, 8)})
+    node.start(extra='fields = ["all"]')
+    node.wait("nvlink.prof.rx", "gpu7.link17", 9)
+    assert node.value("gpu.nvlink.rx", "gpu7") == 1_024_000
+    assert node.value("gpu.info.serial", "gpu7") == "1650007"
+    assert len(node.values("mig.compute.prof.sm_active")) == 35
+    assert ("DCGM 3.3.9 lacks" in node.value("gpu.skipped")) == (major == 3)
+
+
+def test_a_round_of_readings_is_one_call(node):
+    node.build(gpus=8)
+    world = node.start()
+    node.settle()
+    world.script({"trace": 1})
+    before = node.value("gpu.engine.samples")
+    node.settle(20)
+    world.script({"trace": None})
+    rounds = node.value("gpu.engine.samples") - before
+    assert 20 - 1 <= world.calls().count("trace dcgmEntitiesGetLatestValues") <= rounds + 3
+
+
+@pytest.mark.parametrize(
+    ("name", "rows"),
+    [("default-counters", 26), ("dcp-metrics-included", 25), ("1.x-compatibility-metrics", 20)],
+)
+def test_the_exporters_own_lists_load(node, name, rows):
+    original = SHARED / f"data/dcgm/{name}.csv"
+    if not original.exists():
+        pytest.skip(f"needs {original}")
+    csv = node.pmcd.dir / original.name
+    csv.write_bytes(original.read_bytes())
+    report = json.loads(check(node.pmcd.dir, f'fields_csv = "{csv}"').stdout)["gpu"]
+    assert (len(report["fields"]), report["skipped"]) == (rows, [])
+    node.start(extra=f'fields_csv = "{csv}"')
+    node.wait("gpu.prof.tensor_active", "gpu0", 25)
+    assert node.value("gpu.power", "gpu0") == 250_500
+
+
+def test_a_saved_csv_gives_labels_skips_bad_rows_and_is_watched(node):
+    csv = node.pmcd.dir / "counters.csv"
+    rows = [
+        '"DCGM_FI_DEV_GPU_TEMP";"gauge";"Heiß, in °C"',
+        "DCGM_FI_DEV_POWER_USEAGE;gauge;x",
+        "DCGM_FI_DRIVER_VERSION;label;x",
+        "DCGM_FI_DEV_SERIAL;label;x",
+        "DCGM_FI_DEV_UUID;label;x",
+    ]
+    csv.write_text("\r\n".join(rows), encoding="utf-16")
+    node.start(extra=f'fields_csv = "{csv}"', states=["degraded"])
+    node.wait("gpu.temperature", "gpu1", 45)
+    assert f"{csv}:2: unknown field DCGM_FI_DEV_POWER_USEAGE; did you mean" in node.reason()
+    labels = node.instances("gpu.temperature")["gpu1"]
+    assert (labels["driver_version"], labels["serial"]) == (DRIVER, "1650001")
+
+    csv.write_text("DCGM_FI_DEV_POWER_USAGE, gauge, x\n")
+    node.wait("gpu.power", "gpu1", 250_500)
+    node.pmcd.wait_for_state("gpu", "ok")
+    assert node.values("gpu.temperature") == {}
+
+
+def test_a_csv_that_anyone_can_write_is_not_read(node):
+    csv = node.pmcd.dir / "counters.csv"
+    csv.write_text("DCGM_FI_DEV_SERIAL, label, x\n")
+    csv.chmod(0o666)
+    node.start(extra=f'fields_csv = "{csv}"', states=["degraded"])
+    assert "can be written by everyone" in node.reason()
+    node.wait("gpu.temperature", "gpu0", 45)
+    assert node.values("gpu.info.serial") == {}
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        ('fields = [\n150,\n"DCGM_FI_DEV_GPU_TMP"]', "hwperf.toml:5: unknown field"),
+        ('fields_csv = "/nonexistent.csv"', "/nonexistent.csv: No such file"),
+    ],
+)
+def test_check_fails_on_a_bad_choice(tmp_path, config, cause):
+    done = check(tmp_path, config)
+    assert done.returncode != 0 and cause in done.stdout + done.stderr

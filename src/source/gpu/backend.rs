@@ -1,0 +1,124 @@
+//! What the worker needs of DCGM or NVML. Both speak in DCGM's field ids and units.
+
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use super::inventory::{Entity, Inventory};
+use crate::metric::Value;
+
+/// Why a session has to end, or could not begin.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum Failure {
+    /// The node lacks something, which is no fault.
+    #[error("{0}")]
+    Absent(String),
+    #[error("{0}")]
+    Broken(String),
+}
+
+pub type Result<T> = std::result::Result<T, Failure>;
+
+/// Something that is not being collected, and why.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Note {
+    pub text: String,
+    /// Whether someone should look into it, rather than the hardware simply lacking it.
+    pub is_fault: bool,
+}
+
+impl Note {
+    pub fn fault(text: impl Into<String>) -> Self {
+        Self { text: text.into(), is_fault: true }
+    }
+
+    pub fn remark(text: impl Into<String>) -> Self {
+        Self { text: text.into(), is_fault: false }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Reading {
+    Value(Value),
+    Missing,
+    Unsupported,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Sample {
+    /// A place in the list that was given to [`Backend::watch`].
+    pub entity: usize,
+    pub field: u16,
+    /// When it was taken, in microseconds since 1970.
+    pub stamp: i64,
+    pub reading: Reading,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Xid {
+    pub entity: usize,
+    pub code: u64,
+    pub stamp: i64,
+}
+
+#[derive(Clone, Debug)]
+pub struct Incident {
+    /// `None` if it concerns the whole node.
+    pub entity: Option<usize>,
+    /// One of DCGM's `DCGM_HEALTH_WATCH` bits.
+    pub system: u32,
+    /// 1 for a warning, 2 for a failure.
+    pub severity: u32,
+    pub code: u32,
+    pub message: String,
+}
+
+#[derive(Debug, Default)]
+pub struct Profiling {
+    /// The GPUs that should now deliver profiling fields.
+    pub gpus: Vec<usize>,
+    pub notes: Vec<Note>,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Cost {
+    pub memory_bytes: Option<u64>,
+    pub cpu_percent: Option<f64>,
+}
+
+/// Every method may block for as long as the driver likes.
+pub trait Backend {
+    fn version(&self) -> &str;
+
+    fn survey(&mut self) -> Result<Inventory>;
+
+    /// Whether MIG instances have changed since the survey, so that handles may mean others now.
+    fn is_recut(&mut self) -> Result<bool>;
+
+    /// Starts sampling all but the profiling fields of these entities, and stops all else.
+    fn watch(&mut self, entities: &[Entity]) -> Result<Vec<Note>>;
+
+    /// Ends a pause of ours, and starts the profiling fields afresh.
+    fn start_profiling(&mut self, entities: &[Entity]) -> Result<Profiling>;
+
+    /// Stops our profiling and, if `pause`, everyone's. Gives the cause if that did not work.
+    fn stop_profiling(&mut self, pause: bool) -> Result<Option<String>>;
+
+    /// Appends the latest values. Slow fields may be left out until they are due.
+    fn read(&mut self, entities: &[Entity], samples: &mut Vec<Sample>) -> Result<()>;
+
+    /// The XID errors after `since`, some perhaps again. `None` if there is no way to know.
+    fn xids(&mut self, entities: &[Entity], since: i64) -> Result<Option<Vec<Xid>>>;
+
+    /// `None` if health is not being checked.
+    fn incidents(&mut self, _entities: &[Entity]) -> Result<Option<Vec<Incident>>> {
+        Ok(None)
+    }
+
+    fn cost(&mut self) -> Result<Cost> {
+        Ok(Cost::default())
+    }
+}
+
+/// The time as DCGM and NVML stamp it.
+pub fn stamp_now() -> i64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_micros() as i64)
+}

@@ -1,0 +1,79 @@
+//! The GPU part of `hwperf check`. It loads no library and starts no engine.
+
+use serde_json::json;
+
+use super::dcgm::{peer, spawn};
+use super::selection::Selection;
+use super::settings::{Engine, Settings};
+use super::table::{self, Field};
+use super::{NO_DRIVER, connect, has_driver, library};
+use crate::source::Report;
+use crate::sysroot::Sysroot;
+use crate::trust;
+
+pub fn check(settings: &Settings, sysroot: &Sysroot) -> Report {
+    let mut report = Report::default();
+    if settings.engine == Engine::Off {
+        report.lines.push("gpu: off".into());
+        return report;
+    }
+    let selection = Selection::load(settings);
+    let mut causes = Vec::new();
+    let engine = if settings.waits_for_driver() && !has_driver(sysroot) {
+        causes.push(NO_DRIVER.to_owned());
+        None
+    } else {
+        connect::candidates(settings).into_iter().find(|engine| {
+            let obstacle = obstacle(engine, settings, sysroot).err();
+            let is_usable = obstacle.is_none();
+            causes.extend(obstacle.filter(|cause| !causes.contains(cause)));
+            is_usable
+        })
+    };
+    let (count, interval) =
+        (selection.fields.len(), humantime::format_duration(settings.interval.0));
+    report.lines.push(match &engine {
+        Some(engine) => format!("gpu: {count} fields every {interval} through {engine}"),
+        None => format!("gpu: none of the {count} fields would be collected"),
+    });
+    report.lines.extend(causes.iter().map(|cause| format!("  {cause}")));
+    report.lines.extend(selection.skipped.iter().map(|cause| format!("  skipped: {cause}")));
+
+    let fields = selection.fields.values().map(|field| {
+        let label = selection.labels.get(&field.id);
+        json!({"id": field.id, "name": table::names(field.id).next(), "metric": metric_name(field), "label": label})
+    });
+    let engine = engine.map(|engine| engine.to_string());
+    let json = json!({"engine": engine, "reasons": causes, "fields": Vec::from_iter(fields), "skipped": selection.skipped});
+    report.json.insert("gpu".into(), json);
+    report.errors.extend(selection.error);
+    report
+}
+
+fn metric_name(field: &Field) -> String {
+    match field.families.first().filter(|_| field.is_in_table()) {
+        Some(family) => format!("{}.{}", family.naming().0, field.metric),
+        None => format!("hwperf.gpu.field.{}", field.id),
+    }
+}
+
+fn obstacle(engine: &Engine, settings: &Settings, sysroot: &Sysroot) -> Result<(), String> {
+    let vetted = |name: &str, found: Option<std::path::PathBuf>| {
+        let path = found.ok_or(format!("{name} is not installed"))?;
+        trust::check(&path).map_err(|cause| format!("{}: {cause}", path.display()))
+    };
+    let names = if *engine == Engine::Nvml {
+        vec![settings.nvml_library()]
+    } else {
+        settings.dcgm_libraries()
+    };
+    vetted(&names.join(" or "), names.iter().flat_map(|name| library::find(name)).next())?;
+    match engine {
+        // The sockets of this machine say nothing about another's description.
+        Engine::Running(address) if sysroot.is_host() => {
+            peer::vet(address).map(drop).map_err(|cause| cause.to_string())
+        }
+        Engine::Spawn => vetted(settings.hostengine(), spawn::find(settings.hostengine())),
+        _ => Ok(()),
+    }
+}

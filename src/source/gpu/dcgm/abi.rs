@@ -1,0 +1,295 @@
+//! DCGM's structures. Where releases differ only in an array's length, that is a parameter.
+
+/// A structure of plain numbers that starts with its version word.
+///
+/// # Safety
+/// Every bit pattern must be valid for it, and its first field must be a `u32`.
+pub unsafe trait Versioned: Sized {
+    const NUMBER: u32;
+    const WORD: u32 = size_of::<Self>() as u32 | Self::NUMBER << 24;
+
+    /// All zeros but for the version. On the heap, since one of them takes a megabyte.
+    fn blank() -> Box<Self> {
+        let mut blank = Box::<Self>::new_zeroed();
+        // SAFETY: the trait's contract makes zeros valid, and puts a u32 at the start.
+        unsafe {
+            blank.as_mut_ptr().cast::<u32>().write(Self::WORD);
+            blank.assume_init()
+        }
+    }
+}
+
+macro_rules! versions {
+    ($($type:ty = $number:literal),* $(,)?) => {$(
+        // SAFETY: each is declared below, of integers and floats, with its version first.
+        unsafe impl Versioned for $type {
+            const NUMBER: u32 = $number;
+        }
+    )*};
+}
+
+versions! {
+    StartParams = 1, ConnectParams = 2, VersionInfo = 2, MigHierarchy = 2, MetricGroups = 3,
+    HealthParams = 2, Health<64> = 4, Health<1024> = 5, Topology<u32> = 1, Topology<u64> = 2,
+    Links<18, 64> = 3, Links<18, 256> = 4, Links<36, 256> = 5, MemoryUsage = 1, CpuUsage = 1,
+}
+
+pub mod group {
+    pub const GPU: u32 = 1;
+    pub const VGPU: u32 = 2;
+    pub const SWITCH: u32 = 3;
+    pub const GPU_INSTANCE: u32 = 4;
+    pub const COMPUTE_INSTANCE: u32 = 5;
+    pub const LINK: u32 = 6;
+    pub const CPU: u32 = 7;
+    pub const CORE: u32 = 8;
+    pub const CONNECTX: u32 = 9;
+}
+
+pub const MAX_GPUS: usize = 32;
+pub const MAX_ENTITIES: usize = 1024;
+/// The header says 128, which the engine refuses.
+pub const MAX_FIELDS: usize = 127;
+pub const MAX_PROFILING_FIELDS: usize = 64;
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Pair {
+    pub group: u32,
+    pub id: u32,
+}
+
+#[repr(C)]
+pub struct StartParams {
+    version: u32,
+    pub mode: u32,
+    pub handle: usize,
+    /// A null pointer, and severity 0: no log.
+    log_file: usize,
+    severity: u32,
+    denied_count: u32,
+    denied_modules: [u32; 9],
+}
+
+#[repr(C)]
+pub struct ConnectParams {
+    version: u32,
+    /// Left at 0, so that the engine drops our groups and watches when we go, however we go.
+    persist: u32,
+    pub timeout_ms: u32,
+    pub is_unix: u32,
+}
+
+#[repr(C)]
+pub struct VersionInfo {
+    version: u32,
+    pub text: [u8; 512],
+}
+
+/// `dcgmFieldValue_v2`.
+#[repr(C)]
+#[derive(Clone)]
+pub struct FieldValue {
+    version: u32,
+    pub entity: Pair,
+    pub field: u16,
+    pub kind: u16,
+    pub status: i32,
+    unused: u32,
+    pub stamp: i64,
+    pub bytes: [u8; 4096],
+}
+
+impl FieldValue {
+    pub const EMPTY: Self = Self {
+        version: 0,
+        entity: Pair { group: 0, id: 0 },
+        field: 0,
+        kind: 0,
+        status: 0,
+        unused: 0,
+        stamp: 0,
+        bytes: [0; 4096],
+    };
+}
+
+/// `dcgmFieldValue_v1`, as it is when it holds an integer.
+#[repr(C)]
+pub struct PastValue {
+    version: u32,
+    field: u16,
+    kind: u16,
+    pub status: i32,
+    pub stamp: i64,
+    pub value: i64,
+    rest: [u8; 4088],
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct MigEntry {
+    pub entity: Pair,
+    pub parent: Pair,
+    gpu_uuid: [u8; 128],
+    gpu_index: u32,
+    pub gpu_instance: u32,
+    pub compute_instance: u32,
+    profile: u32,
+    pub slices: u32,
+}
+
+#[repr(C)]
+pub struct MigHierarchy {
+    version: u32,
+    pub count: u32,
+    pub entries: [MigEntry; 448],
+}
+
+#[repr(C)]
+pub struct MetricGroup {
+    ids: [u16; 2],
+    pub count: u32,
+    pub fields: [u16; 64],
+}
+
+#[repr(C)]
+pub struct MetricGroups {
+    version: u32,
+    unused: u32,
+    pub gpu: u32,
+    pub count: u32,
+    pub groups: [MetricGroup; 10],
+}
+
+#[repr(C)]
+pub struct HealthParams {
+    version: u32,
+    pub group: usize,
+    pub systems: u32,
+    pub period_us: i64,
+    pub keep_seconds: f64,
+}
+
+#[repr(C)]
+pub struct Incident {
+    pub system: u32,
+    /// 10 for a warning, 20 for a failure.
+    pub result: u32,
+    pub message: [u8; 1024],
+    pub code: u32,
+    pub entity: Pair,
+}
+
+#[repr(C)]
+pub struct Health<const INCIDENTS: usize> {
+    version: u32,
+    overall: u32,
+    pub count: u32,
+    pub incidents: [Incident; INCIDENTS],
+}
+
+#[repr(C)]
+pub struct Path<Bits> {
+    pub gpu: u32,
+    /// One of the low 8 bits for PCIe, and bit 7 + N for N NVLinks.
+    pub bits: Bits,
+    links: Bits,
+}
+
+#[repr(C)]
+pub struct Topology<Bits> {
+    version: u32,
+    pub cpus: [u64; 8],
+    pub count: u32,
+    pub paths: [Path<Bits>; MAX_GPUS - 1],
+}
+
+#[repr(C)]
+pub struct LinkRow<const LINKS: usize> {
+    pub id: u32,
+    /// 0 where there is no link.
+    pub states: [u32; LINKS],
+}
+
+#[repr(C)]
+pub struct Links<const PER_GPU: usize, const PER_SWITCH: usize> {
+    version: u32,
+    pub gpu_count: u32,
+    pub gpus: [LinkRow<PER_GPU>; MAX_GPUS],
+    pub switch_count: u32,
+    pub switches: [LinkRow<PER_SWITCH>; 12],
+}
+
+#[repr(C)]
+pub struct MemoryUsage {
+    version: u32,
+    pub bytes: i64,
+}
+
+#[repr(C)]
+pub struct CpuUsage {
+    version: u32,
+    pub total: f64,
+    parts: [f64; 2],
+}
+
+/// The first `count` of a list that C has filled, whatever it says the count is.
+pub fn filled<T>(list: &[T], count: u32) -> &[T] {
+    &list[..list.len().min(count as usize)]
+}
+
+#[cfg(test)]
+mod tests {
+    use std::mem::offset_of;
+
+    use super::*;
+
+    /// The figures were measured with a C compiler on the headers of DCGM 3.1 to 4.6.
+    #[test]
+    fn version_words_match_the_headers() {
+        for (ours, theirs) in [
+            (StartParams::WORD, 0x0100_0048),
+            (ConnectParams::WORD, 0x0200_0010),
+            (VersionInfo::WORD, 0x0200_0204),
+            (MigHierarchy::WORD, 0x0201_1f08),
+            (MetricGroups::WORD, 0x0300_0560),
+            (HealthParams::WORD, 0x0200_0028),
+            (Health::<64>::WORD, 0x0401_050c),
+            (Health::<1024>::WORD, 0x0510_500c),
+            (Topology::<u32>::WORD, 0x0100_01c0),
+            (Topology::<u64>::WORD, 0x0200_0338),
+            (Links::<18, 64>::WORD, 0x0300_15bc),
+            (Links::<18, 256>::WORD, 0x0400_39bc),
+            (Links::<36, 256>::WORD, 0x0500_42bc),
+            (MemoryUsage::WORD, 0x0100_0010),
+            (CpuUsage::WORD, 0x0100_0020),
+        ] {
+            assert_eq!(ours, theirs, "{theirs:#x}");
+        }
+        assert_eq!(CpuUsage::blank().version, CpuUsage::WORD);
+    }
+
+    #[test]
+    fn values_are_laid_out_as_in_the_headers() {
+        assert_eq!((size_of::<FieldValue>(), size_of::<PastValue>()), (4128, 4120));
+        assert_eq!(size_of::<Pair>(), 8);
+        let latest = [
+            offset_of!(FieldValue, entity.group),
+            offset_of!(FieldValue, entity.id),
+            offset_of!(FieldValue, field),
+            offset_of!(FieldValue, kind),
+            offset_of!(FieldValue, status),
+            offset_of!(FieldValue, stamp),
+            offset_of!(FieldValue, bytes),
+        ];
+        assert_eq!(latest, [4, 8, 12, 14, 16, 24, 32]);
+        let past = [
+            offset_of!(PastValue, field),
+            offset_of!(PastValue, kind),
+            offset_of!(PastValue, status),
+            offset_of!(PastValue, stamp),
+            offset_of!(PastValue, value),
+        ];
+        assert_eq!(past, [4, 6, 8, 16, 24]);
+    }
+}

@@ -1,0 +1,197 @@
+//! A connection to an engine, and the decoding of what it sends.
+
+use std::ffi::CString;
+
+use super::abi::{self, FieldValue, Pair, Versioned, group};
+use super::ffi::{self, Api, Library};
+use super::spawn::OwnEngine;
+use crate::source::gpu::backend::{Failure, Reading, Result};
+use crate::source::gpu::family::Family;
+use crate::source::gpu::inventory::Entity;
+use crate::source::gpu::library::c_text;
+use crate::source::gpu::settings::Address;
+
+const CONNECT_TIMEOUT_MS: u32 = 5000;
+const AUTOMATIC_MODE: u32 = 1;
+
+/// Values from here on are not values: add 1 for not found, 2 for unsupported, 3 for forbidden.
+const BLANK_INTEGER: i64 = 0x7fff_ffff_ffff_fff0;
+const BLANK_DOUBLE: f64 = (1u64 << 47) as f64;
+/// What DCGM widens some 32-bit blanks to. A counter passes through it, and misses a sample.
+const BLANK_SHORT: i64 = 0x7fff_fff0;
+
+impl From<ffi::Error> for Failure {
+    fn from(error: ffi::Error) -> Self {
+        Self::Broken(error.to_string())
+    }
+}
+
+/// Parts the errors that end a session from those that only cost a feature.
+pub fn survivable<T>(outcome: ffi::Result<T>) -> Result<ffi::Result<T>> {
+    match outcome {
+        Err(error) if error.is_fatal() => Err(error.into()),
+        outcome => Ok(outcome),
+    }
+}
+
+pub struct Connection {
+    pub library: Library,
+    pub engine: usize,
+    pub engine_version: String,
+    /// The engine's major and minor version.
+    release: (u32, u32),
+    is_embedded: bool,
+    buffer: Vec<FieldValue>,
+    /// Stopped after we have disconnected.
+    pub own_engine: Option<OwnEngine>,
+}
+
+impl Connection {
+    /// Without an address, starts an engine inside this process.
+    pub fn open(library: Library, address: Option<&Address>) -> Result<Self> {
+        library.api.init()?;
+        let engine = attach(&library.api, address).inspect_err(|_| _ = library.api.shutdown())?;
+        let mut connection = Self {
+            library,
+            engine,
+            engine_version: String::new(),
+            release: (0, 0),
+            is_embedded: address.is_none(),
+            buffer: Vec::new(),
+            own_engine: None,
+        };
+        let ours = version(|info| connection.api().version(info))?;
+        let theirs = version(|info| connection.api().engine_version(engine, info))?;
+        if release(&ours).0 > release(&theirs).0 {
+            let cure = "set gpu.library to the engine's own libdcgm";
+            return Err(Failure::Broken(format!(
+                "libdcgm {ours} cannot read an engine {theirs}; {cure}"
+            )));
+        }
+        (connection.release, connection.engine_version) = (release(&theirs), theirs);
+        Ok(connection)
+    }
+
+    pub fn api(&self) -> &Api {
+        &self.library.api
+    }
+
+    /// The most entities in a group, and the most values that one call brings.
+    pub fn limits(&self) -> (usize, usize) {
+        match self.release {
+            (..3, _) | (3, ..3) => (64, 256),
+            (3, _) => (64, 1024),
+            _ => (abi::MAX_ENTITIES, 1024),
+        }
+    }
+
+    pub fn latest(
+        &mut self,
+        entities: &[Pair],
+        fields: &[u16],
+        live: bool,
+    ) -> ffi::Result<&[FieldValue]> {
+        self.library.latest(self.engine, (entities, fields), live, &mut self.buffer)
+    }
+
+    /// DCGM's name for an entity, if this release has one.
+    pub fn pair(&self, entity: &Entity) -> Option<Pair> {
+        let link = |owner: u32| {
+            let device_shift = match self.release {
+                (..4, _) => 16,
+                // These made the link's number so wide that the device's no longer fits.
+                (4, ..3) => return None,
+                _ => 24,
+            };
+            Some(Pair {
+                group: group::LINK,
+                id: owner | entity.number << 8 | entity.handle << device_shift,
+            })
+        };
+        let group = match entity.family {
+            Family::Gpu => group::GPU,
+            Family::GpuInstance => group::GPU_INSTANCE,
+            Family::ComputeInstance => group::COMPUTE_INSTANCE,
+            Family::Switch => group::SWITCH,
+            Family::Cpu => group::CPU,
+            Family::Core => group::CORE,
+            Family::Adapter => group::CONNECTX,
+            Family::Vgpu => group::VGPU,
+            Family::Link => return link(group::GPU),
+            Family::SwitchPort => return link(group::SWITCH),
+            Family::Pair | Family::System => return None,
+        };
+        Some(Pair { group, id: entity.handle })
+    }
+}
+
+/// The engine drops a client's groups and watches with its connection.
+impl Drop for Connection {
+    fn drop(&mut self) {
+        let close = if self.is_embedded { Api::stop_embedded } else { Api::disconnect };
+        let _ = close(self.api(), self.engine);
+        let _ = self.api().shutdown();
+    }
+}
+
+fn attach(api: &Api, address: Option<&Address>) -> ffi::Result<usize> {
+    let Some(address) = address else {
+        let mut params = abi::StartParams::blank();
+        params.mode = AUTOMATIC_MODE;
+        return api.start_embedded(&mut params).map(|()| params.handle);
+    };
+    let (mut params, mut engine) = (abi::ConnectParams::blank(), 0);
+    params.timeout_ms = CONNECT_TIMEOUT_MS;
+    params.is_unix = matches!(address, Address::Unix(_)).into();
+    let text = match address {
+        Address::Unix(path) => path.display().to_string(),
+        tcp => tcp.to_string(),
+    };
+    let text = CString::new(text).unwrap_or_default();
+    api.connect(text.as_c_str().into(), &mut params, &mut engine).map(|()| engine)
+}
+
+fn version(ask: impl FnOnce(&mut abi::VersionInfo) -> ffi::Result<()>) -> ffi::Result<String> {
+    let mut info = abi::VersionInfo::blank();
+    ask(&mut info)?;
+    let text = c_text(&info.text);
+    Ok(text
+        .split(';')
+        .find_map(|item| item.strip_prefix("version:"))
+        .unwrap_or_default()
+        .to_owned())
+}
+
+fn release(version: &str) -> (u32, u32) {
+    let mut numbers = version.split('.').map(|number| number.parse().unwrap_or(0));
+    (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0))
+}
+
+pub fn integer(number: i64) -> Reading {
+    match number {
+        _ if number == BLANK_INTEGER + 2 => Reading::Unsupported,
+        BLANK_INTEGER.. => Reading::Missing,
+        _ if (BLANK_SHORT..BLANK_SHORT + 4).contains(&number) => Reading::Missing,
+        _ => Reading::Value(number.into()),
+    }
+}
+
+/// An error can come with a plausible 0, and a blank with a good status, so both are checked.
+pub fn decode(value: &FieldValue) -> Reading {
+    let word = *value.bytes.first_chunk().unwrap_or(&[0; 8]);
+    match (value.status, value.kind as u8) {
+        (-6, _) => Reading::Unsupported,
+        (0, b'i' | b't') => integer(i64::from_ne_bytes(word)),
+        (0, b'd') => match f64::from_ne_bytes(word) {
+            number if number.abs() < BLANK_DOUBLE => Reading::Value(number.into()),
+            blank if blank == BLANK_DOUBLE + 2.0 => Reading::Unsupported,
+            _ => Reading::Missing,
+        },
+        (0, b's') => match c_text(&value.bytes[..256]) {
+            text if text == "<<<NOT_SUPPORTED>>>" => Reading::Unsupported,
+            text if text.starts_with("<<<") || text.is_empty() => Reading::Missing,
+            text => Reading::Value(text.into()),
+        },
+        _ => Reading::Missing,
+    }
+}

@@ -1,0 +1,193 @@
+//! The profiling fields, and handing their hardware over.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use super::abi::{self, Pair, Versioned, filled};
+use super::connection::{Connection, survivable};
+use super::ffi;
+use super::watches::{Held, Plan, Timing};
+use crate::source::gpu::backend::{Note, Profiling, Result};
+use crate::source::gpu::family::Family;
+use crate::source::gpu::inventory::{Entity, readable};
+use crate::source::gpu::table;
+use crate::{text, trust};
+
+const MARKER: &str = "gpu-paused";
+/// The first of the per-link fields. A GPU that has it has them for its further links too.
+const FIRST_LINK_FIELD: u16 = 1040;
+
+/// Whether the engine's pause is ours to end. A pause is not counted, cannot be queried and
+/// outlives its caller, so ours is noted in a file that names the engine.
+pub struct PauseRecord {
+    file: Option<PathBuf>,
+    engine: String,
+}
+
+/// The engine that this process has paused, for when the file cannot be written.
+static PAUSED: parking_lot::Mutex<Option<String>> = parking_lot::Mutex::new(None);
+
+impl PauseRecord {
+    pub fn new(state_dir: Option<&Path>, engine: String) -> Self {
+        Self { file: state_dir.map(|dir| dir.join(MARKER)), engine }
+    }
+
+    fn is_ours(&self) -> bool {
+        let stored = self.trusted_file().and_then(|file| text::read_file(file).ok());
+        [stored, PAUSED.lock().clone()].iter().flatten().any(|engine| *engine == self.engine)
+    }
+
+    fn set(&self, is_ours: bool) {
+        *PAUSED.lock() = is_ours.then(|| self.engine.clone());
+        let Some(file) = self.trusted_file() else { return };
+        if !is_ours {
+            let _ = fs::remove_file(file);
+        } else if let Err(cause) = fs::write(file, &self.engine) {
+            log::warn!("{}: {cause}; after a crash, run dcgmi profile --resume", file.display());
+        }
+    }
+
+    fn trusted_file(&self) -> Option<&Path> {
+        self.file
+            .as_deref()
+            .filter(|file| file.parent().is_some_and(|dir| trust::check(dir).is_ok()))
+    }
+}
+
+pub struct Profiler {
+    held: Held,
+    pause: PauseRecord,
+    /// Whether we may have had the hardware since the last hand-over.
+    has_watched: bool,
+    /// The fields that are watched on any GPU.
+    pub fields: BTreeSet<u16>,
+    /// Places in the inventory, and selected fields that they lack.
+    pub lacking: Vec<(usize, u16)>,
+}
+
+impl Profiler {
+    pub fn new(pause: PauseRecord) -> Self {
+        Self {
+            held: Held::default(),
+            pause,
+            has_watched: false,
+            fields: BTreeSet::new(),
+            lacking: Vec::new(),
+        }
+    }
+
+    pub fn start(
+        &mut self,
+        connection: &Connection,
+        (plan, entities): (&Plan, &[Entity]),
+        timing: Timing,
+    ) -> Result<Profiling> {
+        self.unwatch(connection)?;
+        self.lacking.clear();
+        let mut outcome = Profiling::default();
+        if self.pause.is_ours() {
+            match survivable(connection.api().resume(connection.engine))? {
+                Err(error) if !error.is_unsupported() => {
+                    outcome.notes.push(Note::fault(format!("profiling is still paused: {error}")));
+                    return Ok(outcome);
+                }
+                _ => self.pause.set(false),
+            }
+        }
+        // DCGM refuses a group of mixed models, and one GPU that cannot profile fails them all.
+        let mut models: BTreeMap<String, Vec<usize>> = BTreeMap::new();
+        for (index, gpu) in readable(entities, Family::Gpu) {
+            let model = gpu.label("model").and_then(|model| model.as_str()).unwrap_or("unknown");
+            models.entry(model.to_owned()).or_default().push(index);
+        }
+        for (model, gpus) in models {
+            match self.watch_model(connection, (plan, entities), &gpus, timing)? {
+                Ok(true) => outcome.gpus.extend(gpus),
+                Ok(false) => {}
+                Err(error) => {
+                    let text = format!("no profiling on {model}: {error}");
+                    outcome.notes.push(Note { text, is_fault: !error.is_unsupported() });
+                }
+            }
+        }
+        Ok(outcome)
+    }
+
+    pub fn stop(&mut self, connection: &Connection, pause: bool) -> Result<Option<String>> {
+        self.unwatch(connection)?;
+        if pause {
+            // Noted first: if we die in between, resuming what is not paused does no harm.
+            let was_ours = self.pause.is_ours();
+            self.pause.set(true);
+            if let Err(error) = survivable(connection.api().pause(connection.engine))? {
+                self.pause.set(was_ours);
+                // With GPM there is nothing to pause. Nor need we insist on what we never had.
+                if self.has_watched && !error.is_unsupported() && !error.is_forbidden() {
+                    return Ok(Some(error.to_string()));
+                }
+            }
+        }
+        self.has_watched = false;
+        Ok(None)
+    }
+
+    pub fn unwatch(&mut self, connection: &Connection) -> Result<()> {
+        self.fields.clear();
+        self.held.release(connection)
+    }
+
+    /// Gives whether there was anything to watch.
+    fn watch_model(
+        &mut self,
+        connection: &Connection,
+        (plan, entities): (&Plan, &[Entity]),
+        gpus: &[usize],
+        timing: Timing,
+    ) -> Result<ffi::Result<bool>> {
+        let mut routes: Vec<_> = (plan.routes.iter())
+            .filter(|(asked, to)| {
+                table::is_profiling(asked.1) && gpus.contains(&entities[to.0].device)
+            })
+            .collect();
+        if routes.is_empty() {
+            return Ok(Ok(false));
+        }
+        let supported = match survivable(supported_fields(connection, entities[gpus[0]].handle))? {
+            Ok(supported) => supported,
+            Err(error) => {
+                self.lacking
+                    .extend(routes.iter().map(|route| *route.1).filter(|_| error.is_unsupported()));
+                return Ok(Err(error));
+            }
+        };
+        let is_link = |pair: &Pair| pair.group == abi::group::LINK;
+        let has = |(pair, id): &(Pair, u16)| {
+            supported.contains(if is_link(pair) { &FIRST_LINK_FIELD } else { id })
+        };
+        self.lacking.extend(routes.extract_if(.., |route| !has(route.0)).map(|route| *route.1));
+
+        for of_links in [false, true] {
+            let asked =
+                routes.iter().map(|route| *route.0).filter(|(pair, _)| is_link(pair) == of_links);
+            let (members, fields): (BTreeSet<Pair>, BTreeSet<u16>) = asked.unzip();
+            let groups = self.held.group(connection, &Vec::from_iter(members))?;
+            for fields in Vec::from_iter(fields).chunks(abi::MAX_PROFILING_FIELDS) {
+                if let Err(error) = self.held.watch(connection, &groups, fields, timing)? {
+                    return Ok(Err(error));
+                }
+                self.has_watched = true;
+                self.fields.extend(fields);
+            }
+        }
+        Ok(Ok(!routes.is_empty()))
+    }
+}
+
+fn supported_fields(connection: &Connection, gpu: u32) -> ffi::Result<BTreeSet<u16>> {
+    let mut answer = abi::MetricGroups::blank();
+    answer.gpu = gpu;
+    connection.api().metric_groups(connection.engine, &mut answer)?;
+    let groups = filled(&answer.groups, answer.count).iter();
+    Ok(groups.flat_map(|group| filled(&group.fields, group.count)).copied().collect())
+}

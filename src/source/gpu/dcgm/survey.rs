@@ -1,0 +1,247 @@
+//! Asks an engine what the node has.
+
+use std::collections::hash_map::Entry;
+
+use rustc_hash::FxHashMap;
+
+use super::abi::{self, Links, MigEntry, Pair, Topology, Versioned, filled, group};
+use super::connection::{Connection, decode, survivable};
+use super::ffi::{self, Error};
+use crate::metric::Value;
+use crate::source::gpu::backend::{Reading, Result};
+use crate::source::gpu::family::Family;
+use crate::source::gpu::inventory::{Identity, Inventory, PCIE_PATHS, readable};
+use crate::source::gpu::library::Len;
+use crate::source::gpu::selection::Selection;
+use crate::source::gpu::table::id;
+
+/// Usable, and made by `dcgmCreateFakeEntities`.
+const WORKING_STATES: [u32; 2] = [1, 5];
+
+/// A GPU's CPUs, and for each other GPU the bits that describe the path to it.
+type Neighbourhood = ([u64; 8], Vec<(u32, u64)>);
+/// A kind of device, its number, and the states of its links.
+type LinkStates = Vec<(Family, u32, Vec<u32>)>;
+
+/// It keeps what is dear to ask for and does not change.
+#[derive(Default)]
+pub struct Surveyor {
+    identities: FxHashMap<u32, Identity>,
+    neighbourhoods: FxHashMap<u32, Neighbourhood>,
+    numbered: FxHashMap<Family, Vec<u32>>,
+    mig: Vec<MigEntry>,
+    profiles: FxHashMap<Pair, String>,
+}
+
+impl Surveyor {
+    pub fn survey(
+        &mut self,
+        connection: &mut Connection,
+        selection: &Selection,
+    ) -> Result<Inventory> {
+        let mut inventory = Inventory::default();
+        self.add_gpus(connection, &mut inventory)?;
+        self.add_mig(connection, &mut inventory)?;
+        for (family, word, group) in [
+            (Family::Switch, "nvswitch", group::SWITCH),
+            (Family::Cpu, "socket", group::CPU),
+            (Family::Core, "cpu", group::CORE),
+            (Family::Adapter, "connectx", group::CONNECTX),
+        ] {
+            // Asking makes the engine load a module, so we only ask for what is selected.
+            if selection.wants(family)
+                || family == Family::Switch && selection.wants(Family::SwitchPort)
+            {
+                if let Entry::Vacant(entry) = self.numbered.entry(family) {
+                    entry.insert(list(connection, group)?);
+                }
+                for &handle in self.numbered.get(&family).into_iter().flatten() {
+                    inventory.add_numbered(family, word, handle);
+                }
+            }
+        }
+        for (family, handle, states) in link_states(connection)? {
+            let Some(device) = inventory.find(family, handle) else { continue };
+            for (link, state) in (0..).zip(states).filter(|&(_, state)| state != 0) {
+                inventory.add_link(device, link, state);
+            }
+        }
+        let gpus: Vec<_> =
+            readable(&inventory.entities, Family::Gpu).map(|(i, e)| (i, e.handle)).collect();
+        for (gpu, handle) in gpus {
+            self.add_neighbours(connection, gpu, handle, &mut inventory)?;
+            if selection.wants(Family::Vgpu) {
+                vgpus(connection, handle)?
+                    .into_iter()
+                    .for_each(|vgpu| inventory.add_vgpu(gpu, vgpu));
+            }
+        }
+        Ok(inventory)
+    }
+
+    pub fn is_recut(&self, connection: &Connection) -> Result<bool> {
+        Ok(!self.mig.is_empty() && hierarchy(connection)? != self.mig)
+    }
+
+    fn add_gpus(&mut self, connection: &mut Connection, inventory: &mut Inventory) -> Result<()> {
+        let (mut ids, mut count) = ([0; abi::MAX_GPUS], Len::up_to(0));
+        match connection.api().gpus(connection.engine, &mut ids, &mut count) {
+            // NVML is not loaded: the engine may still have switches or CPUs.
+            Err(Error { code: -56, .. }) => return Ok(()),
+            outcome => outcome?,
+        }
+        for &gpu in &ids[..count.get()] {
+            let mut status = 0;
+            let asked =
+                survivable(connection.api().gpu_status(connection.engine, gpu, &mut status))?;
+            let is_lost = asked.is_ok() && !WORKING_STATES.contains(&status);
+            let identity = self.identities.entry(gpu).or_default();
+            identity.index = gpu;
+            if identity.bus_id.is_none() && !is_lost {
+                let fields = [id::MINOR, id::UUID, id::NAME, id::BUS_ID];
+                let [minor, uuid, model, bus_id] =
+                    ask(connection, Pair { group: group::GPU, id: gpu }, fields)?;
+                identity.minor = minor.as_ref().and_then(Value::as_u64);
+                [identity.uuid, identity.model, identity.bus_id] = [uuid, model, bus_id].map(text);
+            }
+            inventory.add_gpu(gpu, identity, is_lost);
+        }
+        Ok(())
+    }
+
+    fn add_mig(&mut self, connection: &mut Connection, inventory: &mut Inventory) -> Result<()> {
+        let entries = hierarchy(connection)?;
+        if entries != self.mig {
+            self.profiles.clear();
+            for entry in &entries {
+                let [name] = ask(connection, entry.entity, [id::NAME])?;
+                let name = text(name).and_then(|name| Some(name.rsplit(' ').next()?.to_owned()));
+                self.profiles.insert(entry.entity, name.unwrap_or(format!("{}g", entry.slices)));
+            }
+            self.mig = entries;
+        }
+        for entry in &self.mig {
+            let (above, id) = match entry.entity.group {
+                group::GPU_INSTANCE => (Family::Gpu, entry.gpu_instance),
+                _ => (Family::GpuInstance, entry.compute_instance),
+            };
+            if let (Some(parent), Some(profile)) =
+                (inventory.find(above, entry.parent.id), self.profiles.get(&entry.entity))
+            {
+                inventory.add_mig(parent, entry.entity.id, id, profile);
+            }
+        }
+        Ok(())
+    }
+
+    fn add_neighbours(
+        &mut self,
+        connection: &Connection,
+        gpu: usize,
+        handle: u32,
+        inventory: &mut Inventory,
+    ) -> Result<()> {
+        if let Entry::Vacant(entry) = self.neighbourhoods.entry(handle) {
+            let found = neighbourhood::<u64>(connection, handle)
+                .or_else(|error| if_older(error, || neighbourhood::<u32>(connection, handle)));
+            entry.insert(survivable(found)?.unwrap_or_default());
+        }
+        let Some((cpus, paths)) = self.neighbourhoods.get(&handle) else { return Ok(()) };
+        inventory.note_cpus(gpu, cpus);
+        for &(peer, bits) in paths {
+            if let Some(peer) = inventory.find(Family::Gpu, peer) {
+                let path = PCIE_PATHS.get((bits as u8).trailing_zeros() as usize);
+                inventory.add_pair(
+                    gpu,
+                    peer,
+                    path.copied(),
+                    u64::BITS - (bits >> 8).leading_zeros(),
+                );
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Reads fields from the driver, without a watch.
+fn ask<const N: usize>(
+    connection: &mut Connection,
+    entity: Pair,
+    fields: [u16; N],
+) -> Result<[Option<Value>; N]> {
+    let values = survivable(connection.latest(&[entity], &fields, true))?.unwrap_or_default();
+    Ok(fields.map(|field| match decode(values.iter().find(|value| value.field == field)?) {
+        Reading::Value(value) => Some(value),
+        _ => None,
+    }))
+}
+
+fn text(value: Option<Value>) -> Option<String> {
+    match value? {
+        Value::Text(text) => Some(text.to_string()),
+        _ => None,
+    }
+}
+
+/// Tries an older version of a structure, if the library did not know the newer one.
+pub fn if_older<T>(error: Error, older: impl FnOnce() -> ffi::Result<T>) -> ffi::Result<T> {
+    if error.code == Error::VERSION_MISMATCH { older() } else { Err(error) }
+}
+
+fn list(connection: &Connection, group: u32) -> Result<Vec<u32>> {
+    let (mut ids, mut count) = ([0; abi::MAX_ENTITIES], Len::FULL);
+    let outcome =
+        survivable(connection.api().entities(connection.engine, group, &mut ids, &mut count, 0))?;
+    Ok(outcome.map(|()| ids[..count.get()].to_vec()).unwrap_or_default())
+}
+
+fn hierarchy(connection: &Connection) -> Result<Vec<MigEntry>> {
+    let mut tree = abi::MigHierarchy::blank();
+    let outcome = survivable(connection.api().mig_hierarchy(connection.engine, &mut tree))?;
+    Ok(outcome.map(|()| filled(&tree.entries, tree.count).to_vec()).unwrap_or_default())
+}
+
+/// The field is a count and then the ids, in words.
+fn vgpus(connection: &mut Connection, gpu: u32) -> Result<Vec<u32>> {
+    let entity = Pair { group: group::GPU, id: gpu };
+    let values =
+        survivable(connection.latest(&[entity], &[id::VGPU_LIST], true))?.unwrap_or_default();
+    let blobs = values.iter().filter(|value| value.status == 0 && value.kind == u16::from(b'b'));
+    let mut words =
+        blobs.flat_map(|blob| blob.bytes.as_chunks().0).map(|word| u32::from_ne_bytes(*word));
+    let count = words.next().unwrap_or(0);
+    Ok(words.take(count as usize).take_while(|&id| id != 0).collect())
+}
+
+fn link_states(connection: &Connection) -> Result<LinkStates> {
+    let found = links::<36, 256>(connection)
+        .or_else(|error| if_older(error, || links::<18, 256>(connection)))
+        .or_else(|error| if_older(error, || links::<18, 64>(connection)));
+    Ok(survivable(found)?.unwrap_or_default())
+}
+
+fn links<const G: usize, const S: usize>(connection: &Connection) -> ffi::Result<LinkStates>
+where
+    Links<G, S>: Versioned,
+{
+    let mut links = Links::<G, S>::blank();
+    connection.api().links(connection.engine, (&mut links).into())?;
+    let gpus = filled(&links.gpus, links.gpu_count).iter();
+    let switches = filled(&links.switches, links.switch_count).iter();
+    Ok((gpus.map(|row| (Family::Gpu, row.id, row.states.to_vec())))
+        .chain(switches.map(|row| (Family::Switch, row.id, row.states.to_vec())))
+        .collect())
+}
+
+fn neighbourhood<Bits: Copy + Into<u64>>(
+    connection: &Connection,
+    gpu: u32,
+) -> ffi::Result<Neighbourhood>
+where
+    Topology<Bits>: Versioned,
+{
+    let mut topology = Topology::<Bits>::blank();
+    connection.api().topology(connection.engine, gpu, (&mut topology).into())?;
+    let paths = filled(&topology.paths, topology.count).iter();
+    Ok((topology.cpus, paths.map(|path| (path.gpu, path.bits.into())).collect()))
+}

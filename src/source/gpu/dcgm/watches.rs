@@ -1,0 +1,218 @@
+//! The groups and watches that we hold in an engine, and the batched reads that go with them.
+
+use std::collections::BTreeSet;
+use std::ffi::CString;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+
+use super::abi::{self, Pair};
+use super::connection::{Connection, decode, survivable};
+use super::ffi::{self, Error};
+use crate::source::gpu::backend::{Result, Sample, stamp_now};
+use crate::source::gpu::family::Family;
+use crate::source::gpu::inventory::{Entity, readable};
+use crate::source::gpu::library::Len;
+use crate::source::gpu::selection::Selection;
+use crate::source::gpu::table;
+
+const EMPTY_GROUP: u32 = 1;
+
+/// Field groups need names that no client has, and a frozen engine may still hold our old ones.
+fn unique_name() -> CString {
+    static SERIAL: AtomicU64 = AtomicU64::new(0);
+    let serial = SERIAL.fetch_add(1, Ordering::Relaxed);
+    CString::new(format!("hwperf-{}-{:x}-{serial}", std::process::id(), stamp_now()))
+        .unwrap_or_default()
+}
+
+#[derive(Clone, Copy)]
+pub struct Timing {
+    pub period: Duration,
+    pub keep: Duration,
+}
+
+/// Things in the engine that are given back together.
+#[derive(Default)]
+pub struct Held {
+    groups: Vec<usize>,
+    field_groups: Vec<usize>,
+    /// Pairs of a group and a field group.
+    pub watches: Vec<(usize, usize)>,
+}
+
+impl Held {
+    /// Makes as many groups as these entities need. One that has just vanished is left out.
+    pub fn group(&mut self, connection: &Connection, entities: &[Pair]) -> Result<Vec<usize>> {
+        let (api, engine, first) = (connection.api(), connection.engine, self.groups.len());
+        for entities in entities.chunks(connection.limits().0) {
+            let mut group = 0;
+            api.new_group(engine, EMPTY_GROUP, unique_name().as_c_str().into(), &mut group)?;
+            self.groups.push(group);
+            for entity in entities {
+                let _ = survivable(api.add_to_group(engine, group, entity.group, entity.id))?;
+            }
+        }
+        Ok(self.groups[first..].to_vec())
+    }
+
+    /// Watches all of the fields, or none of them.
+    pub fn watch(
+        &mut self,
+        connection: &Connection,
+        groups: &[usize],
+        fields: &[u16],
+        timing: Timing,
+    ) -> Result<ffi::Result<()>> {
+        let (api, engine) = (connection.api(), connection.engine);
+        let (mut ids, mut field_group) = ([0; abi::MAX_FIELDS], 0);
+        ids.iter_mut().zip(fields).for_each(|(slot, field)| *slot = *field);
+        let (count, name) = (Len::up_to(fields.len()), unique_name());
+        let made =
+            api.new_field_group(engine, count, &mut ids, name.as_c_str().into(), &mut field_group);
+        if let Err(error) = survivable(made)? {
+            return Ok(Err(error));
+        }
+        let mut new = Self { field_groups: vec![field_group], ..Self::default() };
+        let (period, keep) = (timing.period.as_micros() as i64, timing.keep.as_secs_f64());
+        for &group in groups {
+            if let Err(error) = survivable(api.watch(engine, group, field_group, period, keep, 0))?
+            {
+                return new.release(connection).map(|()| Err(error));
+            }
+            new.watches.push((group, field_group));
+        }
+        self.field_groups.push(field_group);
+        self.watches.append(&mut new.watches);
+        Ok(Ok(()))
+    }
+
+    /// Watches those of the fields that the engine takes, and gives the others. One bad field
+    /// spoils a whole group, so after a refusal each is tried alone.
+    pub fn watch_most(
+        &mut self,
+        connection: &Connection,
+        groups: &[usize],
+        fields: &[u16],
+        timing: Timing,
+    ) -> Result<Vec<(u16, Error)>> {
+        let mut refused = Vec::new();
+        for fields in fields.chunks(abi::MAX_FIELDS) {
+            if self.watch(connection, groups, fields, timing)?.is_ok() {
+                continue;
+            }
+            let mut good = Vec::new();
+            for &field in fields {
+                let mut trial = Self::default();
+                match trial.watch(connection, groups, &[field], timing)? {
+                    Ok(()) => good.push(field),
+                    Err(error) => refused.push((field, error)),
+                }
+                trial.release(connection)?;
+            }
+            if !good.is_empty()
+                && let Err(error) = self.watch(connection, groups, &good, timing)?
+            {
+                refused.extend(good.into_iter().map(|field| (field, error)));
+            }
+        }
+        Ok(refused)
+    }
+
+    pub fn release(&mut self, connection: &Connection) -> Result<()> {
+        let (api, engine) = (connection.api(), connection.engine);
+        for (group, fields) in self.watches.drain(..) {
+            let _ = survivable(api.unwatch(engine, group, fields))?;
+        }
+        for fields in self.field_groups.drain(..) {
+            let _ = survivable(api.free_field_group(engine, fields))?;
+        }
+        for group in self.groups.drain(..) {
+            let _ = survivable(api.free_group(engine, group))?;
+        }
+        Ok(())
+    }
+}
+
+/// Entities of one kind, and the fields to read from each.
+pub struct Batch {
+    pub family: Family,
+    pub entities: Vec<Pair>,
+    pub fields: BTreeSet<u16>,
+}
+
+/// What to ask the engine for, and whose each answer is.
+#[derive(Default)]
+pub struct Plan {
+    pub batches: Vec<Batch>,
+    /// For DCGM's entity and field, the place in the inventory and the field that it is served as.
+    pub routes: FxHashMap<(Pair, u16), (usize, u16)>,
+    /// Selected fields that cannot be asked of this release for some entity.
+    pub unknown: BTreeSet<u16>,
+}
+
+impl Plan {
+    pub fn new(connection: &Connection, selection: &Selection, entities: &[Entity]) -> Self {
+        let mut plan = Self::default();
+        for family in Family::WITH_INSTANCES {
+            for field in selection.fields.values().filter(|field| field.is_read_from(family)) {
+                for (index, entity) in readable(entities, family) {
+                    // The first 18 links have fields of their own in every release.
+                    let alias = (family == Family::Link)
+                        .then(|| table::link_alias(field.id, entity.number));
+                    let (asked, id) = match alias.flatten() {
+                        Some(alias) => (&entities[entity.device], alias),
+                        None => (entity, field.id),
+                    };
+                    match connection.pair(asked).filter(|_| connection.library.knows(id)) {
+                        Some(pair) => plan.add(asked.family, (pair, id), (index, field.id)),
+                        None => drop(plan.unknown.insert(field.id)),
+                    }
+                }
+            }
+        }
+        plan
+    }
+
+    fn add(&mut self, family: Family, (pair, field): (Pair, u16), route: (usize, u16)) {
+        self.routes.insert((pair, field), route);
+        if !self.batches.iter().any(|batch| batch.family == family) {
+            self.batches.push(Batch { family, entities: Vec::new(), fields: BTreeSet::new() });
+        }
+        for batch in self.batches.iter_mut().filter(|batch| batch.family == family) {
+            batch.fields.insert(field);
+            if !batch.entities.contains(&pair) {
+                batch.entities.push(pair);
+            }
+        }
+    }
+
+    /// A call costs the same however much it brings, so each brings as much as it may.
+    pub fn read(
+        &self,
+        connection: &mut Connection,
+        is_wanted: impl Fn(u16) -> bool,
+        samples: &mut Vec<Sample>,
+    ) -> Result<()> {
+        let (most_entities, most_values) = connection.limits();
+        for batch in &self.batches {
+            let fields: Vec<u16> =
+                batch.fields.iter().copied().filter(|&id| is_wanted(id)).collect();
+            for fields in fields.chunks(abi::MAX_FIELDS) {
+                for entities in batch.entities.chunks(most_entities.min(most_values / fields.len()))
+                {
+                    samples.extend(connection.latest(entities, fields, false)?.iter().filter_map(
+                        |value| {
+                            let &(entity, field) = self.routes.get(&(value.entity, value.field))?;
+                            let reading = decode(value);
+                            let stamp = if value.status == 0 { value.stamp } else { 0 };
+                            Some(Sample { entity, field, stamp, reading })
+                        },
+                    ));
+                }
+            }
+        }
+        Ok(())
+    }
+}

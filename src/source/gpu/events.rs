@@ -1,0 +1,154 @@
+//! Counts of things that happen: XID errors, throttling and policy violations.
+//!
+//! Violations are judged here, on DCGM's seven conditions, rather than by DCGM's policy module.
+//! That has one policy for each GPU, so setting ours would replace the site's and outlive us.
+
+use std::collections::BTreeMap;
+use std::time::Instant;
+
+use rustc_hash::FxHashMap;
+
+use super::backend::Xid;
+use super::catalog;
+use super::inventory::{Entity, free_id};
+use super::settings::Limits;
+use super::table::id;
+use crate::metric::{Instance, MetricId};
+use crate::source::snapshot::Snapshot;
+
+/// Far more kinds than the driver has, on far more GPUs than a node has.
+const MAX_XID_INSTANCES: usize = 4096;
+
+struct XidTally {
+    instance: Instance,
+    count: u64,
+    stamp: i64,
+}
+
+#[derive(Default)]
+struct Tally {
+    count: u64,
+    last: Option<u64>,
+}
+
+#[derive(Default)]
+pub struct Events {
+    /// By the GPU's instance id and the code.
+    xids: BTreeMap<(u32, u64), XidTally>,
+    /// For each GPU, the stamp of the newest XID that has been counted.
+    counted_until: FxHashMap<u32, i64>,
+    tallies: FxHashMap<(MetricId, u32), Tally>,
+}
+
+impl Events {
+    pub fn count_xids(&mut self, mut xids: Vec<Xid>, entities: &[Entity], snapshot: &mut Snapshot) {
+        let gpu_of = |xid: &Xid| &entities[entities[xid.entity].device];
+        xids.retain(|xid| self.counted_until.get(&gpu_of(xid).instance.id) < Some(&xid.stamp));
+        for xid in &xids {
+            let (gpu, key) = (gpu_of(xid), (gpu_of(xid).instance.id, xid.code));
+            let until = self.counted_until.entry(gpu.instance.id).or_default();
+            *until = xid.stamp.max(*until);
+            if !self.xids.contains_key(&key) && self.xids.len() < MAX_XID_INSTANCES {
+                let mut instance = gpu.part(&format!("xid{}", xid.code)).label("xid", xid.code);
+                let is_taken = |id| self.xids.values().any(|tally| tally.instance.id == id);
+                instance.id = free_id(instance.id, is_taken);
+                self.xids.insert(key, XidTally { instance, count: 0, stamp: 0 });
+            }
+            if let Some(tally) = self.xids.get_mut(&key) {
+                (tally.count, tally.stamp) = (tally.count + 1, tally.stamp.max(xid.stamp));
+            }
+        }
+        if !xids.is_empty() {
+            let instances = self.xids.values().map(|tally| tally.instance.clone());
+            snapshot.set_instances(catalog::XIDS, instances.collect());
+        }
+    }
+
+    /// A lost GPU's are served too, since its last XID tends to say why.
+    pub fn serve_xids(&mut self, gpu: u32, expires: Instant, snapshot: &mut Snapshot) {
+        let mut total = 0;
+        for tally in self.xids.range((gpu, 0)..=(gpu, u64::MAX)).map(|entry| entry.1) {
+            snapshot.put(catalog::XID_COUNT, tally.instance.id, tally.count, Some(expires));
+            snapshot.put(
+                catalog::XID_TIME,
+                tally.instance.id,
+                tally.stamp / 1_000_000,
+                Some(expires),
+            );
+            total += tally.count;
+        }
+        snapshot.put(catalog::XID_TOTAL, gpu, total, Some(expires));
+        self.tally((catalog::POLICY_XID, gpu), Some(total), Some(0), expires, snapshot);
+    }
+
+    /// Judges one GPU by its fields' values, which are in the units that we serve.
+    pub fn judge(
+        &mut self,
+        gpu: u32,
+        value: impl Fn(u16) -> Option<u64>,
+        limits: Limits,
+        expires: Instant,
+        snapshot: &mut Snapshot,
+    ) {
+        let sum = |fields: &[u16]| {
+            fields.iter().try_fold(0u64, |sum, &field| Some(sum.saturating_add(value(field)?)))
+        };
+        for (metric, errors) in [
+            (catalog::POLICY_ECC, value(id::UNCORRECTED_ECC)),
+            (catalog::POLICY_PCIE, value(id::PCIE_REPLAYS)),
+            (catalog::POLICY_NVLINK, sum(&id::NVLINK_ERRORS)),
+        ] {
+            // Errors from before the agent started are not news.
+            self.tally((metric, gpu), errors, None, expires, snapshot);
+        }
+
+        let slowdown = value(id::SLOWDOWN_TEMPERATURE).and_then(|celsius| celsius.checked_sub(1));
+        let milliwatts = limits.max_watts.map(|watts| u64::from(watts) * 1000);
+        for (metric, level, limit) in [
+            (
+                catalog::POLICY_THERMAL,
+                value(id::TEMPERATURE),
+                limits.max_celsius.map(u64::from).or(slowdown),
+            ),
+            (
+                catalog::POLICY_POWER,
+                value(id::POWER),
+                milliwatts.or(value(id::ENFORCED_POWER_LIMIT)),
+            ),
+            (
+                catalog::POLICY_RETIRED,
+                sum(&id::RETIRED_PAGES),
+                Some(limits.max_retired_pages.into()),
+            ),
+        ] {
+            let is_over = level.zip(limit).map(|(level, limit)| u64::from(level > limit));
+            self.tally((metric, gpu), is_over, Some(0), expires, snapshot);
+        }
+
+        let reasons = value(id::THROTTLE_REASONS);
+        for bit in 0..catalog::THROTTLE_REASONS.len() {
+            let is_active = reasons.map(|reasons| reasons >> bit & 1);
+            match is_active {
+                Some(flag) => snapshot.put(catalog::throttle_active(bit), gpu, flag, Some(expires)),
+                None => snapshot.remove(catalog::throttle_active(bit), gpu),
+            }
+            self.tally((catalog::throttle_events(bit), gpu), is_active, Some(0), expires, snapshot);
+        }
+    }
+
+    /// Counts the times that `level` rises, starting from `first` if that is given.
+    fn tally(
+        &mut self,
+        (metric, gpu): (MetricId, u32),
+        level: Option<u64>,
+        first: Option<u64>,
+        expires: Instant,
+        snapshot: &mut Snapshot,
+    ) {
+        let Some(level) = level else { return snapshot.remove(metric, gpu) };
+        let tally = self.tallies.entry((metric, gpu)).or_default();
+        tally.count +=
+            u64::from(tally.last.replace(level).or(first).is_some_and(|last| level > last));
+        snapshot.put(metric, gpu, tally.count, Some(expires));
+    }
+}

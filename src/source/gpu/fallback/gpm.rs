@@ -1,0 +1,80 @@
+//! Profiling through GPM, on Hopper and later: each value is the difference of two samples.
+
+use super::fields::UNSUPPORTED;
+use crate::metric::Value;
+use crate::source::gpu::library::Len;
+use crate::source::gpu::nvml::{Device, Error, Result, ffi, fill};
+use crate::source::gpu::table::Field;
+
+/// GPM has metrics of their own for this many links.
+const LINKS: u32 = 18;
+const NO_DATA: Error = Error { call: "nvmlGpmSampleGet", code: 21 };
+
+struct Buffer {
+    device: Device,
+    handle: ffi::Handle,
+}
+
+impl Buffer {
+    fn new(device: &Device) -> Result<Self> {
+        Ok(Self {
+            device: device.clone(),
+            handle: fill(|handle| device.api().new_gpm_sample(handle))?,
+        })
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        let _ = self.device.api().free_gpm_sample(self.handle);
+    }
+}
+
+pub struct Sampler {
+    /// The earlier and the later sample.
+    buffers: [Buffer; 2],
+    gpu_instance: Option<u32>,
+    /// How many samples in a row have been taken.
+    taken: u32,
+    query: Box<ffi::GpmQuery>,
+}
+
+impl Sampler {
+    pub fn new(device: &Device, gpu_instance: Option<u32>) -> Result<Self> {
+        let buffers = [Buffer::new(device)?, Buffer::new(device)?];
+        let (samples, metrics) = (Default::default(), [ffi::GpmMetric::default(); _]);
+        let query = Box::new(ffi::GpmQuery { version: 1, count: Len::FULL, samples, metrics });
+        Ok(Self { buffers, gpu_instance, taken: 0, query })
+    }
+
+    pub fn sample(&mut self) {
+        self.buffers.reverse();
+        let Buffer { device, handle } = &self.buffers[1];
+        let outcome = match self.gpu_instance {
+            Some(id) => device.api().gpm_mig_sample(device.handle, id, *handle),
+            None => device.api().gpm_sample(device.handle, *handle),
+        };
+        self.taken = if outcome.is_ok() { self.taken.saturating_add(1) } else { 0 };
+    }
+
+    /// The field's value in DCGM's unit. `link` is 0 for all but a link's fields.
+    pub fn value(&mut self, field: &Field, metric: u32, link: u32) -> Result<Value> {
+        if link >= LINKS {
+            return Err(UNSUPPORTED);
+        } else if self.taken < 2 {
+            return Err(NO_DATA);
+        }
+        self.query.samples = self.buffers.each_ref().map(|buffer| buffer.handle);
+        self.query.metrics[0].id = metric + 2 * link;
+        self.buffers[1].device.api().gpm_metrics(&mut self.query)?;
+        let scale = match field.kind.name {
+            "ratio" => 0.01,
+            "byte_rate" => f64::from(1 << 20),
+            _ => 1.0,
+        };
+        match self.query.metrics[0] {
+            ffi::GpmMetric { status: 0, value, .. } => Ok((value * scale).into()),
+            ffi::GpmMetric { status, .. } => Err(Error { call: "nvmlGpmMetricsGet", code: status }),
+        }
+    }
+}

@@ -1,0 +1,270 @@
+//! Readings from NVML alone, for nodes without DCGM.
+
+mod fields;
+mod gpm;
+mod survey;
+
+use std::collections::BTreeMap;
+use std::time::Instant;
+
+use fields::{ALL_LINKS, Route, UNSUPPORTED};
+use gpm::Sampler;
+use rustc_hash::FxHashMap;
+use survey::Devices;
+
+use super::backend::{Backend, Failure, Note, Profiling, Reading, Result, Sample, Xid, stamp_now};
+use super::family::Family;
+use super::inventory::{Entity, Inventory, readable};
+use super::nvml::{self, Device, Nvml, ffi, fill};
+use super::selection::Selection;
+use super::settings::Interval;
+use super::table::{self, Field, Pace, id};
+use crate::metric::Value;
+
+const XID_EVENTS: u64 = 8;
+/// So that a storm of errors cannot keep the worker from its other duties.
+const MOST_EVENTS_AT_ONCE: usize = 1024;
+/// NVML's counters of the KiB that links have sent and received.
+const SENT: u32 = 138;
+const RECEIVED: u32 = 139;
+
+/// One field of one entity.
+struct Probe {
+    entity: usize,
+    field: Field,
+    is_supported: bool,
+    /// For link traffic, the last count and its stamp.
+    last: Option<(u64, i64)>,
+}
+
+struct EventSet(Nvml, ffi::Handle);
+
+impl Drop for EventSet {
+    fn drop(&mut self) {
+        let _ = self.0.api().free_event_set(self.1);
+    }
+}
+
+pub struct Fallback {
+    nvml: Nvml,
+    version: String,
+    selection: Selection,
+    interval: Interval,
+    devices: Devices,
+    probes: Vec<Probe>,
+    slow_due: Instant,
+    /// By place in the inventory.
+    samplers: FxHashMap<usize, Sampler>,
+    events: Option<EventSet>,
+    subscribed: Vec<ffi::Handle>,
+    /// By the GPU's instance id.
+    last_xids: FxHashMap<u32, u64>,
+}
+
+impl Fallback {
+    pub fn new(nvml: Nvml, selection: &Selection, interval: Interval) -> Self {
+        let version = nvml::text(|text, length| nvml.api().nvml_version(text, length));
+        let wants_xids = selection.fields.contains_key(&id::XID);
+        let events = wants_xids.then(|| fill(|set| nvml.api().new_event_set(set)).ok()).flatten();
+        Self {
+            version: version.unwrap_or_default(),
+            selection: selection.clone(),
+            interval,
+            devices: Devices::default(),
+            probes: Vec::new(),
+            slow_due: Instant::now(),
+            samplers: FxHashMap::default(),
+            events: events.map(|set| EventSet(nvml.clone(), set)),
+            subscribed: Vec::new(),
+            last_xids: FxHashMap::default(),
+            nvml,
+        }
+    }
+}
+
+fn device<'a>(devices: &'a Devices, entity: &Entity) -> Option<&'a Device> {
+    match entity.family.is_mig() {
+        true => devices.mig.get(entity.handle as usize).map(|mig| &mig.device),
+        false => devices.gpus.get(entity.handle as usize)?.device.as_ref(),
+    }
+}
+
+impl Probe {
+    fn read(
+        &mut self,
+        device: &Device,
+        entity: &Entity,
+        stamp: i64,
+    ) -> nvml::Result<Option<Value>> {
+        let is_link = entity.family == Family::Link;
+        let counters: &[u32] = match self.field.id {
+            449 | 1529 => &[SENT, RECEIVED],
+            843 | 1530 => &[SENT],
+            897 | 1531 => &[RECEIVED],
+            _ if is_link => return fields::read_link(device, entity.number, &self.field).map(Some),
+            _ => return fields::read(device, &self.field).map(Some),
+        };
+        let (scope, mut kib) = (if is_link { entity.number } else { ALL_LINKS }, 0u64);
+        for &counter in counters {
+            kib = kib.saturating_add(
+                fields::nvml_field(device, counter, scope)?.as_u64().ok_or(UNSUPPORTED)?,
+            );
+        }
+        // DCGM's unit is 1000 KiB a second, which is a thousandth of a KiB each microsecond.
+        let rate = |(before, then): (u64, i64)| {
+            Some(kib.checked_sub(before)? as f64 * 1e3 / (stamp - then) as f64)
+        };
+        Ok(self.last.replace((kib, stamp)).and_then(rate).map(Value::from))
+    }
+}
+
+impl Backend for Fallback {
+    fn version(&self) -> &str {
+        &self.version
+    }
+
+    fn survey(&mut self) -> Result<Inventory> {
+        self.devices.survey(&self.nvml).map_err(|error| Failure::Broken(error.to_string()))
+    }
+
+    fn is_recut(&mut self) -> Result<bool> {
+        Ok(self.devices.is_recut())
+    }
+
+    fn watch(&mut self, entities: &[Entity]) -> Result<Vec<Note>> {
+        self.samplers.clear();
+        self.probes.clear();
+        self.slow_due = Instant::now();
+        for (index, entity) in entities.iter().enumerate().filter(|(_, entity)| !entity.is_lost) {
+            let fields =
+                self.selection.fields.values().filter(|field| field.is_read_from(entity.family));
+            self.probes.extend(fields.map(|&field| Probe {
+                entity: index,
+                field,
+                is_supported: true,
+                last: None,
+            }));
+        }
+        for gpu in readable(entities, Family::Gpu).filter_map(|(_, gpu)| device(&self.devices, gpu))
+        {
+            if let Some(events) =
+                self.events.as_ref().filter(|_| !self.subscribed.contains(&gpu.handle))
+            {
+                let outcome = gpu.api().subscribe(gpu.handle, XID_EVENTS, events.1);
+                self.subscribed.extend(outcome.map(|()| gpu.handle));
+            }
+        }
+        Ok(Vec::new())
+    }
+
+    fn start_profiling(&mut self, entities: &[Entity]) -> Result<Profiling> {
+        self.samplers.clear();
+        let mut outcome = Profiling::default();
+        let mut faults = BTreeMap::new();
+        if !self.selection.fields.keys().any(|&field| table::is_profiling(field)) {
+            return Ok(outcome);
+        }
+        for (index, entity) in entities.iter().enumerate() {
+            let gpu = &entities[entity.device];
+            let (source, gpu_instance) = match entity.family {
+                Family::Gpu | Family::ComputeInstance => (entity, None),
+                Family::GpuInstance => (gpu, Some(entity.number)),
+                _ => continue,
+            };
+            let (Some(whole), Some(source)) =
+                (device(&self.devices, gpu), device(&self.devices, source))
+            else {
+                continue;
+            };
+            let model = gpu.label("model").and_then(|model| model.as_str()).unwrap_or("unknown");
+            if fields::has_gpm(whole) != Ok(true) {
+                faults.insert(
+                    model,
+                    Note::remark(format!("no profiling on {model}: before Hopper it takes DCGM")),
+                );
+                continue;
+            }
+            match Sampler::new(source, gpu_instance) {
+                Ok(sampler) => drop(self.samplers.insert(index, sampler)),
+                Err(error) => drop(
+                    faults.insert(model, Note::fault(format!("no profiling on {model}: {error}"))),
+                ),
+            }
+        }
+        outcome.notes.extend(faults.into_values());
+        outcome.gpus.extend(
+            readable(entities, Family::Gpu)
+                .map(|gpu| gpu.0)
+                .filter(|gpu| self.samplers.contains_key(gpu)),
+        );
+        for probe in self.probes.iter_mut().filter(|probe| table::is_profiling(probe.field.id)) {
+            probe.is_supported = outcome.gpus.contains(&entities[probe.entity].device);
+        }
+        Ok(outcome)
+    }
+
+    fn stop_profiling(&mut self, _pause: bool) -> Result<Option<String>> {
+        self.samplers.clear();
+        Ok(None)
+    }
+
+    fn read(&mut self, entities: &[Entity], samples: &mut Vec<Sample>) -> Result<()> {
+        let is_slow_due = Instant::now() >= self.slow_due;
+        if is_slow_due {
+            self.slow_due = Instant::now() + self.interval.slow();
+        }
+        let round = stamp_now();
+        self.samplers.values_mut().for_each(Sampler::sample);
+        for probe in &mut self.probes {
+            let (entity, field) = (&entities[probe.entity], probe.field);
+            let is_due = is_slow_due || field.pace == Pace::Fast || field.id == id::XID;
+            let Some(device) = device(&self.devices, entity).filter(|_| is_due) else { continue };
+            let stamp = if table::is_profiling(field.id) { round } else { stamp_now() };
+            let outcome = match Route::of(&field) {
+                _ if !probe.is_supported => Err(UNSUPPORTED),
+                _ if field.id == id::XID => {
+                    Ok(self.last_xids.get(&entity.instance.id).map(|&code| code.into()))
+                }
+                Route::Gpm(metric) => {
+                    let is_link = entity.family == Family::Link;
+                    let (owner, link) =
+                        if is_link { (entity.device, entity.number) } else { (probe.entity, 0) };
+                    self.samplers
+                        .get_mut(&owner)
+                        .map(|sampler| sampler.value(&field, metric, link))
+                        .transpose()
+                }
+                _ => probe.read(device, entity, stamp),
+            };
+            probe.is_supported = !outcome.as_ref().is_err_and(|error| error.is_unsupported());
+            let reading = match outcome {
+                Ok(Some(value)) => Reading::Value(value),
+                _ if probe.is_supported => Reading::Missing,
+                _ => Reading::Unsupported,
+            };
+            samples.push(Sample { entity: probe.entity, field: field.id, stamp, reading });
+        }
+        Ok(())
+    }
+
+    fn xids(&mut self, entities: &[Entity], _since: i64) -> Result<Option<Vec<Xid>>> {
+        let Some(events) = self.events.as_ref().filter(|_| !self.subscribed.is_empty()) else {
+            return Ok(None);
+        };
+        let next = || fill(|event| self.nvml.api().next_event(events.1, event, 0)).ok();
+        let mut xids = Vec::new();
+        for event in
+            std::iter::from_fn(next).take(MOST_EVENTS_AT_ONCE).filter(|e| e.kind == XID_EVENTS)
+        {
+            let is_source = |gpu: &Entity| {
+                gpu.family == Family::Gpu
+                    && self.devices.gpus[gpu.handle as usize].last_handle == event.device
+            };
+            if let Some(entity) = entities.iter().position(is_source) {
+                self.last_xids.insert(entities[entity].instance.id, event.data);
+                xids.push(Xid { entity, code: event.data, stamp: stamp_now() });
+            }
+        }
+        Ok(Some(xids))
+    }
+}

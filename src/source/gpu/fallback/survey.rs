@@ -1,0 +1,186 @@
+//! Asks NVML what the node has.
+
+use super::fields;
+use crate::source::gpu::family::Family;
+use crate::source::gpu::inventory::{Identity, Inventory, PCIE_PATHS};
+use crate::source::gpu::nvml::{Device, Nvml, Result, ffi, fill};
+
+const MOST_LINKS: u32 = 36;
+const LINK_DOWN: u32 = 2;
+const LINK_UP: u32 = 3;
+const REMOTE_SWITCH: u32 = 2;
+
+/// A GPU's handle is its place in `gpus`, and a MIG instance's its place in `mig`.
+#[derive(Default)]
+pub struct Devices {
+    pub gpus: Vec<Gpu>,
+    pub mig: Vec<MigDevice>,
+}
+
+pub struct Gpu {
+    /// `None` while it does not answer.
+    pub device: Option<Device>,
+    /// What its events name it by, even once it is lost.
+    pub last_handle: ffi::Handle,
+    identity: Identity,
+}
+
+pub struct MigDevice {
+    pub device: Device,
+    gpu: usize,
+    gpu_instance: u32,
+    compute_instance: u32,
+    name: String,
+}
+
+/// Where an active link leads: to a switch, or to the GPU with this bus id.
+type Remote = Option<String>;
+
+impl Devices {
+    pub fn survey(&mut self, nvml: &Nvml) -> Result<Inventory> {
+        self.find_gpus(nvml)?;
+        self.mig = self.find_mig();
+        let mut inventory = Inventory::default();
+        for (handle, gpu) in (0..).zip(&self.gpus) {
+            inventory.add_gpu(handle, &gpu.identity, gpu.device.is_none());
+        }
+        self.add_mig(&mut inventory);
+        let remotes: Vec<_> =
+            self.working().map(|(gpu, device)| add_links(gpu, device, &mut inventory)).collect();
+        for ((gpu, device), own) in self.working().zip(&remotes) {
+            inventory.note_cpus(gpu, &fields::cpu_mask(device).unwrap_or_default());
+            for ((peer, other), theirs) in
+                self.working().zip(&remotes).filter(|((peer, _), _)| *peer != gpu)
+            {
+                let count =
+                    |remotes: &[Remote], end: &Remote| remotes.iter().filter(|r| *r == end).count();
+                let bus_id = &self.gpus[peer].identity.bus_id;
+                let direct = if bus_id.is_some() { count(own, bus_id) } else { 0 };
+                let links = direct + count(own, &None).min(count(theirs, &None));
+                let level = fill(|level| device.api().ancestor(device.handle, other.handle, level));
+                let path = level.ok().and_then(|level| PCIE_PATHS.get(level as usize / 10));
+                inventory.add_pair(gpu, peer, path.copied(), links as u32);
+            }
+        }
+        Ok(inventory)
+    }
+
+    pub fn is_recut(&self) -> bool {
+        !self.mig.is_empty()
+            && !self.find_mig().iter().map(MigDevice::key).eq(self.mig.iter().map(MigDevice::key))
+    }
+
+    fn working(&self) -> impl Iterator<Item = (usize, &Device)> {
+        self.gpus.iter().enumerate().filter_map(|(index, gpu)| Some((index, gpu.device.as_ref()?)))
+    }
+
+    /// A GPU keeps its number when NVML's own shift, as they may when another is lost.
+    fn find_gpus(&mut self, nvml: &Nvml) -> Result<()> {
+        self.gpus.iter_mut().for_each(|gpu| gpu.device = None);
+        let is_first = self.gpus.is_empty();
+        for index in 0..nvml.device_count()? {
+            let found = nvml.device(index).and_then(|device| match device.uuid() {
+                Err(error) if error.is_lost() => Err(error),
+                uuid => Ok((device, uuid.ok())),
+            });
+            let next = self.gpus.len() as u32;
+            let Ok((device, uuid)) = found else {
+                let unknown = Gpu {
+                    device: None,
+                    last_handle: Default::default(),
+                    identity: Identity { index: next, ..Identity::default() },
+                };
+                self.gpus.extend(is_first.then_some(unknown));
+                continue;
+            };
+            let same = self.gpus.iter().position(|gpu| uuid.is_some() && gpu.identity.uuid == uuid);
+            let unnamed = self.gpus.get(index as usize).filter(|gpu| gpu.identity.uuid.is_none());
+            match same.or(unnamed.map(|_| index as usize)).map(|known| &mut self.gpus[known]) {
+                Some(gpu) if gpu.identity.model.is_some() => {
+                    (gpu.last_handle, gpu.device) = (device.handle, Some(device))
+                }
+                Some(gpu) => *gpu = identify(device, gpu.identity.index),
+                None => self.gpus.push(identify(device, next)),
+            }
+        }
+        Ok(())
+    }
+
+    fn find_mig(&self) -> Vec<MigDevice> {
+        let mut found = Vec::new();
+        for (gpu, parent) in self.working() {
+            let api = parent.api();
+            if fill(|mode| api.mig_mode(parent.handle, mode, &mut 0)) != Ok(1) {
+                continue;
+            }
+            let capacity = fill(|count| api.mig_capacity(parent.handle, count)).unwrap_or(0);
+            found.extend((0..capacity).filter_map(|index| {
+                let device = parent.mig_device(index).ok()?;
+                let gpu_instance = fill(|id| api.gpu_instance(device.handle, id)).ok()?;
+                let compute_instance = fill(|id| api.compute_instance(device.handle, id)).ok()?;
+                Some(MigDevice {
+                    name: device.name().ok()?,
+                    device,
+                    gpu,
+                    gpu_instance,
+                    compute_instance,
+                })
+            }));
+        }
+        found
+    }
+
+    fn add_mig(&self, inventory: &mut Inventory) {
+        for (handle, mig) in (0..).zip(&self.mig) {
+            // The name ends in "3g.40gb", or in "1c.3g.40gb" for a part of a GPU instance.
+            let profile = mig.name.rsplit(' ').next().unwrap_or_default();
+            let whole = profile.split_once("c.").map_or(profile, |(_, whole)| whole);
+            let known = inventory.entities.iter().position(|entity| {
+                (entity.family, entity.device, entity.number)
+                    == (Family::GpuInstance, mig.gpu, mig.gpu_instance)
+            });
+            let parent = known
+                .unwrap_or_else(|| inventory.add_mig(mig.gpu, handle, mig.gpu_instance, whole));
+            inventory.add_mig(parent, handle, mig.compute_instance, profile);
+        }
+    }
+}
+
+impl MigDevice {
+    fn key(&self) -> (usize, u32, u32, &str) {
+        (self.gpu, self.gpu_instance, self.compute_instance, &self.name)
+    }
+}
+
+fn identify(device: Device, index: u32) -> Gpu {
+    let identity = Identity {
+        index,
+        minor: fill::<u32>(|minor| device.api().minor(device.handle, minor)).ok().map(u64::from),
+        uuid: device.uuid().ok(),
+        model: device.name().ok(),
+        bus_id: fill(|info| device.api().pci(device.handle, info))
+            .ok()
+            .map(|info| fields::bus_id(&info)),
+    };
+    Gpu { last_handle: device.handle, device: Some(device), identity }
+}
+
+fn add_links(gpu: usize, device: &Device, inventory: &mut Inventory) -> Vec<Remote> {
+    let (api, handle) = (device.api(), device.handle);
+    let mut remotes = Vec::new();
+    for link in 0..MOST_LINKS {
+        let Ok(is_active) = fill::<u32>(|state| api.link_state(handle, link, state)) else {
+            continue;
+        };
+        inventory.add_link(gpu, link, if is_active != 0 { LINK_UP } else { LINK_DOWN });
+        if is_active == 0 {
+            continue;
+        }
+        if fill(|kind| api.link_remote_kind(handle, link, kind)) == Ok(REMOTE_SWITCH) {
+            remotes.push(None);
+        } else if let Ok(info) = fill(|info| api.link_remote(handle, link, info)) {
+            remotes.push(Some(fields::bus_id(&info)));
+        }
+    }
+    remotes
+}

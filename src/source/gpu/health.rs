@@ -1,0 +1,81 @@
+//! DCGM's health incidents, as a state and a message for each subsystem.
+
+use std::time::Instant;
+
+use super::backend::Incident;
+use super::catalog;
+use super::family::Family;
+use super::inventory::{Entity, free_id};
+use crate::metric::Instance;
+use crate::source::snapshot::Snapshot;
+use crate::text::printable;
+
+const FAILED: u32 = 2;
+
+/// The subsystems that DCGM checks, by their `DCGM_HEALTH_WATCH` bits. The first takes the
+/// incidents that fit no other.
+fn subsystems(family: Family) -> &'static [(&'static str, u32)] {
+    match family {
+        Family::Gpu => &[
+            ("general", 0),
+            ("pcie", 0x1),
+            ("nvlink", 0x2),
+            ("memory", 0x10),
+            ("inforom", 0x40),
+            ("thermal", 0x80),
+            ("power", 0x100),
+            ("driver", 0x200),
+        ],
+        Family::Switch => &[("non_fatal", 0x400), ("fatal", 0x800)],
+        _ => &[],
+    }
+}
+
+/// The bits to ask DCGM to check.
+pub fn watched_systems() -> u32 {
+    [Family::Gpu, Family::Switch].into_iter().flat_map(subsystems).map(|system| system.1).sum()
+}
+
+pub fn publish(
+    incidents: &[Incident],
+    entities: &[Entity],
+    expires: Instant,
+    snapshot: &mut Snapshot,
+) {
+    let expires = Some(expires);
+    let mut instances: Vec<Instance> = Vec::new();
+    for (index, device) in entities.iter().enumerate() {
+        let systems = subsystems(device.family);
+        let lost = device.is_lost.then(|| Incident {
+            entity: Some(index),
+            system: 0,
+            severity: FAILED,
+            code: 0,
+            message: "The GPU no longer answers the driver.".into(),
+        });
+        let own = incidents.iter().chain(&lost).filter(|incident| match incident.entity {
+            Some(entity) => entities[entity].device == index,
+            None => device.family == Family::Gpu,
+        });
+        let slot = |incident: &Incident| systems.iter().position(|s| s.1 == incident.system);
+        for (position, (name, _)) in systems.iter().enumerate() {
+            let mut instance = device.part(name).label("subsystem", *name);
+            instance.id = free_id(instance.id, |id| instances.iter().any(|other| other.id == id));
+            let here = own.clone().filter(|incident| slot(incident).unwrap_or(0) == position);
+            let worst = here.max_by_key(|incident| incident.severity);
+            if worst.is_some() || !device.is_lost {
+                let (state, code, message) =
+                    worst.map_or((0, 0, ""), |worst| (worst.severity, worst.code, &worst.message));
+                snapshot.put(catalog::HEALTH_STATE, instance.id, state, expires);
+                snapshot.put(catalog::HEALTH_CODE, instance.id, code, expires);
+                snapshot.put(catalog::HEALTH_MESSAGE, instance.id, &*printable(message), expires);
+            }
+            instances.push(instance);
+        }
+        if device.family == Family::Gpu {
+            let overall = own.map(|incident| incident.severity).max().unwrap_or(0);
+            snapshot.put(catalog::HEALTH, device.instance.id, overall, expires);
+        }
+    }
+    snapshot.set_instances(catalog::SUBSYSTEMS, instances);
+}

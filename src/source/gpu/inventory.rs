@@ -1,0 +1,279 @@
+//! What a node has, under names and instance ids that need no stored state.
+
+use std::collections::BTreeMap;
+
+use super::catalog;
+use super::family::Family;
+use crate::ids::stable_hash;
+use crate::metric::{Instance, MetricId, Value};
+
+/// The labels that every part of a GPU inherits.
+const INHERITED: [&str; 3] = ["gpu", "uuid", "bus_id"];
+
+/// The values of `hwperf.gpu.topology.path`, in the order of both DCGM and NVML.
+pub const PCIE_PATHS: [&str; 6] = ["board", "switch", "switches", "host_bridge", "node", "system"];
+
+/// What tells one GPU from another. It is kept, because a lost GPU no longer says.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Identity {
+    pub index: u32,
+    pub minor: Option<u64>,
+    pub uuid: Option<String>,
+    pub model: Option<String>,
+    pub bus_id: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Entity {
+    pub family: Family,
+    /// The backend's own number for it; for a link or port, that of the device it is on.
+    pub handle: u32,
+    /// A link's or port's number, or NVML's id of a MIG GPU instance.
+    pub number: u32,
+    /// Where in the inventory the GPU or switch is that it belongs to, or it is itself.
+    pub device: usize,
+    pub is_lost: bool,
+    pub instance: Instance,
+}
+
+impl Entity {
+    pub fn label(&self, name: &str) -> Option<&serde_json::Value> {
+        self.instance.labels.iter().find(|label| label.0 == name).map(|label| &label.1)
+    }
+
+    /// An instance for something that belongs to this, such as `gpu0.link3`.
+    pub fn part(&self, name: &str) -> Instance {
+        let mut part = Instance::new(
+            stable_hash(&format!("{}.{name}", self.instance.id)),
+            format!("{}.{name}", self.instance.name),
+        );
+        let is_inherited = |name: &str| self.family != Family::Gpu || INHERITED.contains(&name);
+        part.labels.extend(self.instance.labels.iter().filter(|l| is_inherited(&l.0)).cloned());
+        part
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Inventory {
+    pub entities: Vec<Entity>,
+    /// Values that are found along the way, such as link states.
+    pub facts: Vec<(MetricId, u32, Value)>,
+}
+
+impl Inventory {
+    pub fn add_gpu(&mut self, handle: u32, identity: &Identity, is_lost: bool) -> usize {
+        let name = format!("gpu{}", identity.index);
+        let address = identity.bus_id.as_deref().and_then(PciAddress::parse);
+        let id = address.map_or_else(|| stable_hash(&name), PciAddress::instance_id);
+        let mut instance = Instance::new(id, name).label("gpu", identity.index);
+        let labels = [
+            ("minor", identity.minor.map(Into::into)),
+            ("uuid", identity.uuid.clone().map(Into::into)),
+            ("model", identity.model.clone().map(Into::into)),
+            ("bus_id", address.map(|address| address.to_string().into())),
+        ];
+        instance.labels.extend(labels.into_iter().filter_map(|(name, v)| Some((name.into(), v?))));
+        let device = self.entities.len();
+        self.add(Entity { family: Family::Gpu, handle, number: 0, device, is_lost, instance });
+        device
+    }
+
+    /// A switch, CPU, core or adapter: something that DCGM's own number identifies.
+    pub fn add_numbered(&mut self, family: Family, word: &'static str, handle: u32) -> usize {
+        let instance = Instance::new(handle & i32::MAX as u32, format!("{word}{handle}"));
+        let (instance, device) = (instance.label(word, handle), self.entities.len());
+        self.add(Entity { family, handle, number: 0, device, is_lost: false, instance })
+    }
+
+    /// An instance that is cut anew with another profile gets another id.
+    pub fn add_mig(&mut self, parent: usize, handle: u32, id: u32, profile: &str) -> usize {
+        let above = &self.entities[parent];
+        let (family, number, mut instance) = if above.family == Family::Gpu {
+            let instance = above.part(&format!("gi{id}")).label("gpu_instance", id);
+            (Family::GpuInstance, id, instance.label("profile", profile))
+        } else {
+            let instance = above.part(&format!("ci{id}")).label("compute_instance", id);
+            (Family::ComputeInstance, above.number, instance.label("compute_profile", profile))
+        };
+        instance.id = stable_hash(&format!("{} {profile}", instance.id));
+        self.add_part(parent, family, handle, number, instance)
+    }
+
+    pub fn add_vgpu(&mut self, gpu: usize, handle: u32) {
+        let instance = self.entities[gpu].part(&format!("vgpu{handle}")).label("vgpu", handle);
+        self.add_part(gpu, Family::Vgpu, handle, 0, instance);
+    }
+
+    /// `state` is as in `hwperf.nvlink.state`.
+    pub fn add_link(&mut self, device: usize, link: u32, state: u32) {
+        let owner = &self.entities[device];
+        let (family, word, metric) = match owner.family {
+            Family::Gpu => (Family::Link, "link", catalog::LINK_STATE),
+            _ => (Family::SwitchPort, "port", catalog::PORT_STATE),
+        };
+        let instance = owner.part(&format!("{word}{link}")).label(word, link);
+        let index = self.add_part(device, family, owner.handle, link, instance);
+        self.note(metric, index, state);
+    }
+
+    pub fn add_pair(&mut self, gpu: usize, peer: usize, path: Option<&str>, links: u32) {
+        let (from, to) = (&self.entities[gpu], &self.entities[peer]);
+        let mut instance = from.part(&to.instance.name).label("peer", to.label("gpu").cloned());
+        instance.id = stable_hash(&format!("{}-{}", from.instance.id, to.instance.id));
+        let index = self.add_part(gpu, Family::Pair, 0, 0, instance);
+        self.note(catalog::PAIR_LINKS, index, links);
+        path.into_iter().for_each(|path| self.note(catalog::PATH, index, path));
+    }
+
+    pub fn note_cpus(&mut self, gpu: usize, mask: &[u64]) {
+        if mask.iter().any(|&word| word != 0) {
+            self.note(catalog::NEAR_CPUS, gpu, cpu_list(mask));
+        }
+    }
+
+    /// Gives a GPU that was lost before this connection the id and labels that it had in the last
+    /// one. `known` has those by handle, and is brought up to date.
+    pub fn recognise_lost(&mut self, known: &mut BTreeMap<u32, Instance>) {
+        for index in 0..self.entities.len() {
+            let gpu = &self.entities[index];
+            if gpu.family != Family::Gpu {
+                continue;
+            }
+            let is_free = |old: &&Instance| self.entities.iter().all(|e| e.instance.id != old.id);
+            if !gpu.is_lost {
+                known.insert(gpu.handle, gpu.instance.clone());
+            } else if let Some(old) = known.get(&gpu.handle).filter(is_free) {
+                self.entities[index].instance = old.clone();
+            }
+            self.note(catalog::AVAILABLE, index, !self.entities[index].is_lost);
+        }
+    }
+
+    /// Where the family's member with this handle is, unless it is lost.
+    pub fn find(&self, family: Family, handle: u32) -> Option<usize> {
+        self.entities.iter().position(|e| e.family == family && e.handle == handle && !e.is_lost)
+    }
+
+    fn note(&mut self, metric: MetricId, entity: usize, value: impl Into<Value>) {
+        self.facts.push((metric, self.entities[entity].instance.id, value.into()));
+    }
+
+    fn add_part(
+        &mut self,
+        parent: usize,
+        family: Family,
+        handle: u32,
+        number: u32,
+        instance: Instance,
+    ) -> usize {
+        let device = self.entities[parent].device;
+        self.add(Entity { family, handle, number, device, is_lost: false, instance })
+    }
+
+    fn add(&mut self, mut entity: Entity) -> usize {
+        let peers = self.entities.iter().filter(|other| other.family == entity.family);
+        let is_taken = |id| peers.clone().any(|other| other.instance.id == id);
+        entity.instance.id = free_id(entity.instance.id, is_taken);
+        self.entities.push(entity);
+        self.entities.len() - 1
+    }
+}
+
+/// The members of a family that can be read, with their places in the inventory.
+pub fn readable(entities: &[Entity], family: Family) -> impl Iterator<Item = (usize, &Entity)> {
+    entities
+        .iter()
+        .enumerate()
+        .filter(move |(_, entity)| entity.family == family && !entity.is_lost)
+}
+
+/// `id`, or in the rare case of a collision the next one that is free.
+pub fn free_id(mut id: u32, is_taken: impl Fn(u32) -> bool) -> u32 {
+    while is_taken(id) {
+        id = (id + 1) & i32::MAX as u32;
+    }
+    id
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct PciAddress {
+    domain: u32,
+    bus: u8,
+    device: u8,
+    function: u8,
+}
+
+impl PciAddress {
+    fn parse(text: &str) -> Option<Self> {
+        let parts: Vec<_> =
+            text.split([':', '.']).map(|p| u32::from_str_radix(p, 16).ok()).collect();
+        let &[Some(domain), Some(bus @ ..256), Some(device @ ..32), Some(function @ ..8)] = &*parts
+        else {
+            return None;
+        };
+        Some(Self { domain, bus: bus as u8, device: device as u8, function: function as u8 })
+    }
+
+    fn instance_id(self) -> u32 {
+        let slot = u16::from_be_bytes([self.bus, self.device << 3 | self.function]);
+        (self.domain & 0x7fff) << 16 | u32::from(slot)
+    }
+}
+
+/// As sysfs and lspci write it, where NVIDIA has eight digits and capitals.
+impl std::fmt::Display for PciAddress {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "{:04x}:{:02x}:{:02x}.{}", self.domain, self.bus, self.device, self.function)
+    }
+}
+
+fn cpu_list(mask: &[u64]) -> String {
+    let cpus: Vec<usize> =
+        (0..mask.len() * 64).filter(|cpu| mask[cpu / 64] >> (cpu % 64) & 1 == 1).collect();
+    let ranges = cpus.chunk_by(|a, b| a + 1 == *b).map(|run| match run {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => run[0].to_string(),
+    });
+    ranges.collect::<Vec<_>>().join(",")
+}
+
+#[cfg(any(test, fuzzing))]
+pub fn fuzz(data: &[u8]) {
+    if let Some(address) = PciAddress::parse(&String::from_utf8_lossy(data)) {
+        assert_eq!(PciAddress::parse(&address.to_string()), Some(address));
+        assert!(address.instance_id() < 1 << 31);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn ids(bus_ids: &[&str]) -> Vec<u32> {
+        let mut inventory = Inventory::default();
+        for (index, bus_id) in (0..).zip(bus_ids) {
+            fuzz(bus_id.as_bytes());
+            let identity =
+                Identity { index, bus_id: Some(bus_id.to_string()), ..Identity::default() };
+            inventory.add_gpu(index, &identity, false);
+        }
+        inventory.entities.iter().map(|entity| entity.instance.id).collect()
+    }
+
+    #[test]
+    fn an_id_follows_the_slot_and_not_the_order() {
+        assert_eq!(ids(&["00000000:3B:00.0", "00000009:01:02.1"]), [0x3b00, 0x9_0111]);
+        assert_eq!(ids(&["0009:01:02.1"]), [0x9_0111]);
+    }
+
+    #[test]
+    fn odd_addresses_still_get_ids_of_their_own() {
+        let found = ids(&["0000:01:00.0", "8000:01:00.0", "", "0:100:0.0"]);
+        assert_eq!(found, [0x100, 0x101, stable_hash("gpu2"), stable_hash("gpu3")]);
+    }
+
+    #[test]
+    fn writes_cpus_as_ranges() {
+        assert_eq!(cpu_list(&[0b1011 | 1 << 63, 1]), "0-1,3,63-64");
+    }
+}

@@ -1,0 +1,205 @@
+//! The processes on each GPU. They come from NVML even beside an engine, because DCGM gives a
+//! process's load only after it has switched on accounting for the whole node.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use super::backend::stamp_now;
+use super::catalog;
+use super::family::Family;
+use super::inventory::{Entity, free_id, readable};
+use super::nvml::{Device, Nvml, Process, ProcessSample};
+use crate::ids::stable_hash;
+use crate::metric::{Instance, MetricId};
+use crate::source::snapshot::Snapshot;
+use crate::sysroot::Sysroot;
+use crate::text::printable;
+
+/// The driver samples on its own schedule, so one round without a sample does not mean idle.
+const SAMPLE_LIFETIME: Duration = Duration::from_millis(1500);
+
+const LOADS: [MetricId; 4] = [
+    catalog::PROCESS_SM,
+    catalog::PROCESS_MEMORY_LOAD,
+    catalog::PROCESS_ENCODER,
+    catalog::PROCESS_DECODER,
+];
+
+struct Tracked {
+    instance: Instance,
+    /// In clock ticks since boot. With the pid, it tells a process from a later one.
+    started: Option<u64>,
+    memory: Option<u64>,
+    loads: Option<[f64; 4]>,
+    sampled: Option<Instant>,
+    seen: Instant,
+    busy: u64,
+}
+
+struct Watched {
+    gpu: Entity,
+    device: Device,
+    /// The stamp of the newest sample that has been used.
+    since: u64,
+    count: Option<usize>,
+}
+
+#[derive(Default)]
+pub struct Processes {
+    gpus: Vec<Watched>,
+    /// By the GPU's instance id and the pid.
+    tracked: BTreeMap<(u32, u32), Tracked>,
+    has_changed: bool,
+}
+
+impl Processes {
+    /// Pairs the engine's GPUs with NVML's. Without NVML, lets go of all of them.
+    pub fn watch(&mut self, nvml: Option<&Nvml>, entities: &[Entity]) {
+        let devices = nvml.into_iter().flat_map(|nvml| {
+            (0..nvml.device_count().unwrap_or(0)).filter_map(|index| nvml.device(index).ok())
+        });
+        self.gpus = devices
+            .filter_map(|device| {
+                let uuid = device.uuid().ok()?.into();
+                let mut gpus = readable(entities, Family::Gpu);
+                let gpu = gpus.find(|(_, gpu)| gpu.label("uuid") == Some(&uuid))?.1.clone();
+                Some(Watched { gpu, device, since: stamp_now() as u64, count: None })
+            })
+            .collect();
+        self.has_changed = true;
+    }
+
+    pub fn read(&mut self, sysroot: &Sysroot, lifetime: Duration, now: Instant) {
+        let mut before = std::mem::take(&mut self.tracked);
+        for watched in &mut self.gpus {
+            let processes = watched.device.processes().ok();
+            watched.count = processes.as_ref().map(Vec::len);
+            let Some(processes) = processes.filter(|list| !list.is_empty()) else { continue };
+            let samples = watched.device.process_samples(watched.since).ok();
+            let newest = samples.iter().flatten().map(|sample| sample.timestamp).max();
+            watched.since = newest.unwrap_or(watched.since);
+            for process in processes {
+                let key = (watched.gpu.instance.id, process.pid);
+                let stat = sysroot.read(format!("/proc/{}/stat", process.pid));
+                let (command, started) = stat.as_deref().and_then(parse_stat).unzip();
+                let known =
+                    before.remove(&key).filter(|old| started.is_none() || old.started == started);
+                let mut tracked = known.unwrap_or_else(|| {
+                    self.has_changed = true;
+                    let mut instance = instance(&watched.gpu, &process, command, started);
+                    let others = self.tracked.values().chain(before.values());
+                    instance.id =
+                        free_id(instance.id, |id| others.clone().any(|t| t.instance.id == id));
+                    Tracked {
+                        instance,
+                        started,
+                        memory: None,
+                        loads: None,
+                        sampled: None,
+                        seen: now,
+                        busy: 0,
+                    }
+                });
+                tracked.update(&process, samples.as_deref(), lifetime, now);
+                self.tracked.insert(key, tracked);
+            }
+        }
+        self.has_changed |= !before.is_empty();
+    }
+
+    pub fn publish(&mut self, expires: Instant, snapshot: &mut Snapshot) {
+        let expires = Some(expires);
+        snapshot.retain(|metric, _| metric.cluster() != catalog::PROCESS_COUNT.cluster());
+        if std::mem::take(&mut self.has_changed) {
+            let instances = self.tracked.values().map(|tracked| tracked.instance.clone());
+            snapshot.set_instances(catalog::PROCESSES, instances.collect());
+        }
+        for Watched { gpu, count, .. } in &self.gpus {
+            if let Some(count) = *count {
+                snapshot.put(catalog::PROCESS_COUNT, gpu.instance.id, count as u64, expires);
+            }
+        }
+        for Tracked { instance, memory, loads, busy, .. } in self.tracked.values() {
+            if let Some(bytes) = *memory {
+                snapshot.put(catalog::PROCESS_MEMORY, instance.id, bytes, expires);
+            }
+            if let Some(loads) = *loads {
+                snapshot.put(catalog::PROCESS_BUSY, instance.id, *busy, expires);
+                for (metric, load) in LOADS.into_iter().zip(loads) {
+                    snapshot.put(metric, instance.id, load, expires);
+                }
+            }
+        }
+    }
+}
+
+impl Tracked {
+    fn update(
+        &mut self,
+        process: &Process,
+        samples: Option<&[ProcessSample]>,
+        lifetime: Duration,
+        now: Instant,
+    ) {
+        self.memory = process.memory;
+        let gap = now - std::mem::replace(&mut self.seen, now);
+        let Some(samples) = samples else { return self.loads = None };
+        let own: Vec<[u32; 4]> = (samples.iter().filter(|sample| sample.pid == process.pid))
+            .map(|sample| [sample.sm, sample.memory, sample.encoder, sample.decoder])
+            .filter(|loads| loads.iter().all(|&load| load <= 100))
+            .collect();
+        if !own.is_empty() {
+            let mean =
+                |n: usize| own.iter().map(|l| f64::from(l[n])).sum::<f64>() / own.len() as f64;
+            (self.loads, self.sampled) = (Some(std::array::from_fn(mean)), Some(now));
+        } else if self.sampled.is_none_or(|sampled| now - sampled > SAMPLE_LIFETIME) {
+            self.loads = Some([0.0; 4]);
+        }
+        if let Some([sm, ..]) = self.loads.filter(|_| gap <= lifetime) {
+            self.busy += gap.mul_f64(sm / 100.0).as_nanos() as u64;
+        }
+    }
+}
+
+fn instance(
+    gpu: &Entity,
+    process: &Process,
+    command: Option<&str>,
+    started: Option<u64>,
+) -> Instance {
+    let pid = process.pid;
+    let mut instance = gpu.part(&pid.to_string()).label("pid", pid);
+    instance.id = stable_hash(&format!("{} {}", instance.id, started.unwrap_or(0)));
+    if let Some(command) = command {
+        instance.name = format!("{} {}", instance.name, printable(command));
+        instance = instance.label("command", command);
+    }
+    if let Some((gpu_instance, compute_instance)) = process.mig {
+        instance = instance
+            .label("gpu_instance", gpu_instance)
+            .label("compute_instance", compute_instance);
+    }
+    instance
+}
+
+/// The command and start time in `/proc/PID/stat`. The command may hold anything, brackets too.
+fn parse_stat(stat: &str) -> Option<(&str, u64)> {
+    let (command, rest) = stat.split_once('(')?.1.rsplit_once(')')?;
+    Some((command, rest.split_whitespace().nth(19)?.parse().ok()?))
+}
+
+#[cfg(any(test, fuzzing))]
+pub fn fuzz(data: &[u8]) {
+    let command = String::from_utf8_lossy(data);
+    parse_stat(&command);
+    let stat = format!("7 ({command}) S{} 42 0 0", " 1".repeat(18));
+    assert_eq!(parse_stat(&stat), Some((&*command, 42)));
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_command_cannot_forge_its_start_time() {
+        super::fuzz(b"a) S 1 2 (\n\xff");
+    }
+}

@@ -1,0 +1,257 @@
+//! The table of DCGM's fields, read from `fields.tsv`.
+
+use std::sync::LazyLock;
+
+use super::family::Family;
+use super::kind::{self, Kind};
+
+const NAME_PREFIX: &str = "DCGM_FI_";
+
+/// The fields that code outside the table refers to.
+pub mod id {
+    pub const NAME: u16 = 50;
+    pub const UUID: u16 = 54;
+    pub const MINOR: u16 = 55;
+    pub const BUS_ID: u16 = 57;
+    pub const THROTTLE_REASONS: u16 = 112;
+    pub const TEMPERATURE: u16 = 150;
+    pub const POWER: u16 = 155;
+    pub const SLOWDOWN_TEMPERATURE: u16 = 158;
+    pub const ENFORCED_POWER_LIMIT: u16 = 164;
+    pub const PCIE_REPLAYS: u16 = 202;
+    pub const UTILIZATION: u16 = 203;
+    pub const XID: u16 = 230;
+    pub const UNCORRECTED_ECC: u16 = 311;
+    pub const RETIRED_PAGES: [u16; 2] = [390, 391];
+    pub const NVLINK_ERRORS: [u16; 4] = [409, 419, 429, 439];
+    pub const VGPU_LIST: u16 = 503;
+    pub const ENGINE_ACTIVE: u16 = 1001;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pace {
+    /// At every interval.
+    Fast,
+    /// At the slow interval: it seldom changes, or is dear to read.
+    Slow,
+    /// As `Slow`, but DCGM never reads it more often than every 30 seconds.
+    Rare,
+    /// As `Slow`, and not expected to change at all.
+    Fixed,
+    /// The last of some event. It does not go stale.
+    Event,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Field {
+    pub id: u16,
+    pub families: &'static [Family],
+    pub metric: &'static str,
+    pub kind: &'static Kind,
+    pub pace: Pace,
+    pub total: Option<&'static str>,
+    pub nvml: &'static str,
+    pub help: &'static str,
+}
+
+/// What a field id stands for.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Row {
+    Field(Field),
+    /// The older way to ask for one link's value of `field`: of the GPU, by an id for each link.
+    OfLink {
+        field: u16,
+        link: u32,
+    },
+    Blob,
+}
+
+struct Entry {
+    id: u16,
+    row: Row,
+    names: &'static str,
+}
+
+static TABLE: LazyLock<Vec<Entry>> = LazyLock::new(|| lines().filter_map(parse).collect());
+
+fn lines() -> impl Iterator<Item = &'static str> {
+    include_str!("fields.tsv").lines().filter(|line| !line.starts_with('#'))
+}
+
+fn parse(line: &'static str) -> Option<Entry> {
+    let columns: [&str; 9] = line.split('\t').collect::<Vec<_>>().try_into().ok()?;
+    let [id, entity, metric, kind, pace, total, nvml, help, names] = columns;
+    let id = id.parse().ok()?;
+    let row = if let Some(families) = Family::served_for(entity) {
+        let pace = match pace {
+            "fast" => Pace::Fast,
+            "slow" => Pace::Slow,
+            "rare" => Pace::Rare,
+            "fixed" => Pace::Fixed,
+            "event" => Pace::Event,
+            _ => return None,
+        };
+        let (kind, total) = (Kind::named(kind)?, Some(total).filter(|name| !name.is_empty()));
+        Row::Field(Field { id, families, metric, kind, pace, total, nvml, help })
+    } else if entity == "blob" {
+        Row::Blob
+    } else {
+        Row::OfLink {
+            field: metric.parse().ok()?,
+            link: entity.strip_prefix("link")?.parse().ok()?,
+        }
+    };
+    Some(Entry { id, row, names })
+}
+
+fn entry(id: u16) -> Option<&'static Entry> {
+    TABLE.binary_search_by_key(&id, |entry| entry.id).ok().map(|index| &TABLE[index])
+}
+
+pub fn row(id: u16) -> Option<&'static Row> {
+    entry(id).map(|entry| &entry.row)
+}
+
+pub fn fields() -> impl Iterator<Item = &'static Field> {
+    TABLE.iter().filter_map(|entry| match &entry.row {
+        Row::Field(field) => Some(field),
+        _ => None,
+    })
+}
+
+/// The GPU field that gives one link's value of a link field in every version of DCGM.
+pub fn link_alias(field: u16, link: u32) -> Option<u16> {
+    TABLE.iter().find(|entry| entry.row == Row::OfLink { field, link }).map(|entry| entry.id)
+}
+
+/// A field's names in DCGM and dcgm-exporter, the current one first.
+pub fn names(id: u16) -> impl Iterator<Item = String> {
+    entry(id).into_iter().flat_map(|entry| entry.names.split(' ')).map(|name| {
+        let is_whole = name.starts_with("dcgm_") || name.starts_with("DCGM_");
+        if is_whole { name.to_owned() } else { format!("{NAME_PREFIX}{name}") }
+    })
+}
+
+pub fn all_names() -> Vec<String> {
+    TABLE.iter().flat_map(|entry| names(entry.id)).collect()
+}
+
+/// The field with this DCGM name, in either case, or with this metric of ours.
+pub fn find(name: &str) -> Option<u16> {
+    let upper = name.to_ascii_uppercase();
+    let short = upper.strip_prefix(NAME_PREFIX).unwrap_or(&upper);
+    let is_named = |entry: &&Entry| entry.names.split(' ').any(|n| n.eq_ignore_ascii_case(short));
+    let is_served = |field: &&Field| {
+        field.families.iter().any(|family| {
+            let leaf = name.strip_prefix(family.naming().0).and_then(|n| n.strip_prefix('.'));
+            leaf.is_some() && (leaf == Some(field.metric) || leaf == field.total)
+        })
+    };
+    TABLE.iter().find(is_named).map(|entry| entry.id).or_else(|| Some(fields().find(is_served)?.id))
+}
+
+/// How messages refer to a field.
+pub fn describe(id: u16) -> String {
+    names(id).next().unwrap_or_else(|| format!("field {id}"))
+}
+
+/// Whether reading a field takes the hardware that profilers need.
+pub fn is_profiling(id: u16) -> bool {
+    matches!(id, 1001..=1099 | 1532 | 1533)
+}
+
+impl Field {
+    /// The table's field, or a stand-in for one that is newer than the table.
+    pub fn with_id(id: u16) -> Self {
+        match row(id) {
+            Some(Row::Field(field)) => *field,
+            _ => Self {
+                id,
+                families: &[Family::Gpu],
+                metric: "",
+                kind: &kind::RAW,
+                pace: Pace::Fast,
+                total: None,
+                nvml: "",
+                help: "",
+            },
+        }
+    }
+
+    pub fn is_in_table(&self) -> bool {
+        !self.metric.is_empty()
+    }
+
+    /// Whether it is asked of this family's members. The node's own fields are asked of GPUs.
+    pub fn is_read_from(&self, family: Family) -> bool {
+        self.families.contains(&family)
+            || family == Family::Gpu && self.families == [Family::System]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use super::*;
+
+    #[test]
+    fn every_line_parses_and_is_in_order() {
+        for line in lines() {
+            assert!(parse(line).is_some(), "{line}");
+        }
+        assert_eq!(TABLE.len(), 643);
+        assert!(TABLE.is_sorted_by(|a, b| a.id < b.id));
+    }
+
+    #[test]
+    fn no_name_is_ambiguous() {
+        let mut seen = HashSet::new();
+        for name in all_names() {
+            assert!(seen.insert(name.to_uppercase()), "{name}");
+        }
+    }
+
+    #[test]
+    fn finds_a_field_by_any_of_its_names() {
+        let names = ["DCGM_FI_DEV_GPU_TEMP_CELSIUS", "DCGM_FI_DEV_GPU_TEMP", "dcgm_gpu_temp"];
+        for name in names.into_iter().chain(["hwperf.gpu.temperature"]) {
+            assert_eq!(find(name), Some(150), "{name}");
+        }
+        assert_eq!(find("dcgm_fi_prof_sm_active"), Some(1002));
+        assert_eq!(find("hwperf.mig.prof.time.sm_active"), Some(1002));
+        assert_eq!(find("hwperf.mig.temperature"), None);
+        assert_eq!(find(""), None);
+    }
+
+    #[test]
+    fn each_link_field_with_aliases_has_all_eighteen() {
+        for field in 1525..=1533 {
+            assert!((0..18).all(|link| link_alias(field, link).is_some()), "{field}");
+        }
+        assert_eq!(link_alias(1529, 12), Some(446));
+    }
+
+    #[test]
+    fn agrees_with_the_metadata_of_the_real_library() {
+        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../shared/data/dcgm/fields.tsv");
+        let Ok(text) = std::fs::read_to_string(path) else {
+            return eprintln!("skipped: no {path}");
+        };
+        for line in text.lines().skip(1) {
+            let columns: Vec<&str> = line.split('\t').collect();
+            let id = columns[0].parse().unwrap();
+            for name in columns[1..3].iter().flat_map(|names| names.split(',')) {
+                let is_bound = ["FI_MAX_", "FI_FIRST_", "FI_LAST_", "_FIELD_ID"]
+                    .iter()
+                    .any(|word| name.contains(word));
+                if name.starts_with(NAME_PREFIX) && !is_bound {
+                    assert_eq!(find(name), Some(id), "{name}");
+                }
+            }
+            let is_text = matches!(row(id), Some(Row::Field(field)) if field.kind.name == "text");
+            assert_eq!(is_text, columns[3] == "s", "{line}");
+            assert_eq!(row(id) == Some(&Row::Blob), columns[3] == "b", "{line}");
+        }
+    }
+}
