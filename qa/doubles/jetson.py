@@ -108,4 +108,4 @@ class Board:
 
 def config(settings: str) -> str:
     """A config in which only the Jetson source has work."""
-    return f'[perf]\npresets = []\n[jetson]\n{settings}\n'
+    return f"[perf]\npresets = []\n[jetson]\n{settings}\n"

@@ -145,9 +145,9 @@ def tracefs(orin, root):
     mount = orin.pmcd.dir / "tracefs"
     mount.mkdir()
     mounting = f"mount -t tracefs tracefs {mount}"
-    probe = f"{mounting} && test -e {mount}/events/alarmtimer/alarmtimer_suspend"
+    probe = f"{mounting} && test -e {mount}/events/power/suspend_resume"
     if run("unshare", "-m", "sh", "-c", probe, check=False).returncode != 0:
-        pytest.skip("tracefs cannot be mounted here, or has no alarmtimer events")
+        pytest.skip("tracefs cannot be mounted here, or has no power events")
     launcher = orin.pmcd.dir / "with-tracefs"
     launcher.write_text(f'{mounting} && exec "$@"\n')
     orin.write("/sys/kernel/tracing/events/nvdla_ftrace/job_timestamps/enable", 0)
@@ -157,10 +157,11 @@ def tracefs(orin, root):
         orin.path(f"/proc/{task}").symlink_to(f"/proc/{task}")
     orin.start(
         'interval = "50ms"\njob_trace = true',
-        env={"JETSON_STAND_IN_EVENT": "alarmtimer/alarmtimer_suspend"},
+        env={"JETSON_STAND_IN_EVENT": "power/suspend_resume"},
         launcher=f"/usr/bin/unshare -m /bin/sh {launcher}",
     )
-    wait_for(lambda: orin.value("trace.job.lost") == 0, "the trace to start")
+    wait_for(lambda: orin.values("trace.job.enabled"), "the trace to start")
+    assert orin.value("trace.job.lost") == 0, orin.reason()
     seen = os.open(f"/proc/{orin.pmcd.agent_pid()}/root{mount}", os.O_PATH)
     yield Path(f"/proc/self/fd/{seen}")
     orin.pmcd.halt()
@@ -171,7 +172,7 @@ def tracefs(orin, root):
 
 def test_jobs_are_charged_to_their_threads_from_a_private_instance(orin, tracefs):
     instance = tracefs / "instances/hwperf-nvdla_ftrace"
-    event = "events/alarmtimer/alarmtimer_suspend/enable"
+    event = "events/power/suspend_resume/enable"
     assert ((instance / event).read_text(), (tracefs / event).read_text()) == ("1\n", "0\n")
 
     def log(text):

@@ -45,8 +45,7 @@ impl Instance {
 
         set("buffer_size_kb", BUFFER_KIB)?;
         set("options/disable_on_free", "1")?;
-        // Recording commands would hook every context switch of every CPU.
-        set("options/record-cmd", "0")?;
+
         let _dead_mans_switch = open_to_write("free_buffer")?;
         let mut nonblocking = OpenOptions::new();
         nonblocking.read(true).custom_flags(libc::O_NONBLOCK);

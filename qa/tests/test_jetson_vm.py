@@ -1,0 +1,53 @@
+"""A board on aarch64, and the reader on a real sysfs and debugfs."""
+
+import pytest
+
+from doubles import jetson_expect
+from doubles.jetson import TREES
+from harness import tree, vm
+from harness.pmcd import parse_value
+
+pytestmark = pytest.mark.vm
+
+BOARD = TREES / "orin-nx-r36.tree"
+SCRIPT = """
+    start_agent --sysroot /board <<< '[perf]'
+    wait_for value_is hwperf.source.state jetson ok
+    values hwperf.jetson | while read -r line; do report value "$line"; done
+    pminfo -fl hwperf.jetson.dla.powered hwperf.jetson.engine.powered
+
+    # Like the drivers' own, this debugfs file holds one number and refuses pread.
+    mountpoint -q /sys/kernel/debug || mount -t debugfs debugfs /sys/kernel/debug
+    ln -sf /sys/kernel/debug/fault_around_bytes /board/sys/kernel/debug/bpmp/debug/clk/emc/rate
+    ln -sf /sys/class/net/lo/mtu /board/sys/devices/platform/gpu.0/devfreq_dev/cur_freq
+    for number in 8192 16384; do
+        echo "$number" | tee /sys/kernel/debug/fault_around_bytes >/sys/class/net/lo/mtu
+        wait_for value_is hwperf.jetson.emc.frequency - "$number"
+        wait_for value_is hwperf.jetson.gpu.frequency gpu0 "$number"
+        report followed "$number"
+    done
+"""
+
+
+@pytest.fixture(scope="module")
+def guest(tmp_path_factory):
+    root = tmp_path_factory.mktemp("board")
+    tree.unpack(BOARD, root)
+    return vm.run(SCRIPT, files={"/board": root})
+
+
+def test_every_expectation_holds_on_aarch64(guest):
+    served = {}
+    for line in guest.all("value"):
+        metric, instance, value = line.removeprefix("hwperf.jetson.").split(" ", 2)
+        if metric.startswith("proc."):
+            value = value.split()[-1]
+        is_text = metric.startswith("board.") or metric.endswith((".name", ".total_rails"))
+        served.setdefault(metric, {})[instance.strip("-")] = (
+            value if is_text else parse_value(value)
+        )
+    assert jetson_expect.mismatches(BOARD, served, jetson_expect.devices_in(guest.stdout)) == []
+
+
+def test_real_sysfs_and_debugfs_files_are_read_afresh(guest):
+    assert guest.all("followed") == ["8192", "16384"]
