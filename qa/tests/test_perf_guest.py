@@ -163,7 +163,6 @@ def test_multiplexed_counts_are_within_5_percent_of_an_unshared_one(metered):
     rate, coverage = gains(metered, "of_1")["c1"]
     assert coverage == 1
     shared = gains(metered, "of_17")
-    print(f"unshared {rate}, shared {sorted(shared.values())}")
     assert len(shared) == 17
     for name, (scaled, coverage) in shared.items():
         assert coverage < 0.5 and scaled == pytest.approx(rate, rel=0.05), name

@@ -269,3 +269,30 @@ def test_a_counter_near_saturation_is_renewed(pmcd):
     before = pmcd.value("hwperf.uncore.memory.read", "socket0")
     wait_for(lambda: node.kernel.opens == opens + 2, "one group to be reopened")
     assert pmcd.value("hwperf.uncore.memory.read", "socket0") > before > 2**52
+
+
+def test_a_driver_loaded_later_is_found(pmcd):
+    node = SimulatedNode(pmcd)
+    link = node.pmus / "power"
+    target = link.readlink()
+    link.unlink()
+    node.start(FRESH)
+    assert "no RAPL PMU" in reason(pmcd)
+    link.symlink_to(target)
+    counting(pmcd, "hwperf.uncore.energy.package", 2)
+
+
+def test_with_no_descriptor_left_it_keeps_what_it_knows_of_the_machine(pmcd):
+    node = steady_node(pmcd)
+    node.start(FRESH)
+    counting(pmcd, "hwperf.cpu.cycles", 16)
+    pid = pmcd.agent_pid()
+    limits = resource.prlimit(pid, resource.RLIMIT_NOFILE)
+    resource.prlimit(pid, resource.RLIMIT_NOFILE, (3, limits[1]))
+    node.kernel.cpus[7].generation += 1
+    wait_for(lambda: pmcd.fetch("hwperf.cpu") and "cannot read sysfs" in reason(pmcd), "a report")
+    assert len(pmcd.values("hwperf.cpu.cycles")) == 15
+    assert len(pmcd.values("hwperf.uncore.memory.total")) == 2
+    resource.prlimit(pid, resource.RLIMIT_NOFILE, limits)
+    counting(pmcd, "hwperf.cpu.cycles", 16)
+    pmcd.wait_for_state("perf", "ok")

@@ -25,7 +25,11 @@ pub fn check(
         Ok(conf) => (conf, Vec::new()),
         Err(error) => (None, vec![error]),
     };
-    let layout = Layout::new(settings, conf.as_ref(), Machine::read(sysroot), &IdMap::default());
+    let machine = match Machine::read(sysroot) {
+        Ok(machine) => machine,
+        Err(error) => return Report { errors: vec![error], ..Report::default() },
+    };
+    let layout = Layout::new(settings, conf.as_ref(), machine, &IdMap::default());
     let plan = &layout.plan;
     let batches = plan::pack(plan, &SizeLimits::default());
     // The events are never switched on, so this disturbs nobody and needs no lock.

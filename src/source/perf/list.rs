@@ -21,7 +21,10 @@ struct Listed {
 
 /// The events whose name holds `filter`, whatever its letter case, with `-` or `_`.
 pub fn list(filter: Option<&str>, sysroot: &Sysroot) -> Report {
-    let machine = Machine::read(sysroot);
+    let machine = match Machine::read(sysroot) {
+        Ok(machine) => machine,
+        Err(error) => return Report { errors: vec![error], ..Report::default() },
+    };
     let mut events = generic_events(&machine);
     let mut seen = HashSet::new();
     for pmu in &machine.pmus {

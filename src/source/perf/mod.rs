@@ -47,6 +47,8 @@ pub use {
 
 /// A fetch looks for CPUs that came online at most this often. Those that go are seen at once.
 const HOTPLUG_INTERVAL: Duration = Duration::from_secs(1);
+/// And for PMUs whose driver was loaded after we started.
+const DRIVER_INTERVAL: Duration = Duration::from_secs(10);
 /// CPUs change state in bursts, and each reopening reads all of sysfs.
 const REOPEN_INTERVAL: Duration = Duration::from_millis(250);
 /// AMD's fastest uncore event needs over half an hour to fill 47 bits.
@@ -88,14 +90,15 @@ pub struct Perf {
     health: Health,
     /// What the plan foresees that an admin should know.
     notes: Vec<String>,
-    /// The kernel's list of online CPUs, as the plan saw it.
-    online: Option<String>,
+    /// Why the plan rests on an older description of the machine.
+    unread: Option<String>,
     timers: Timers,
 }
 
 #[derive(Default)]
 struct Timers {
-    hotplug_checked: Option<Instant>,
+    cpus_checked: Option<Instant>,
+    pmus_checked: Option<Instant>,
     reopened: Option<Instant>,
     /// When to open again what died or failed, and the wait after the next failure.
     reopen: Option<Instant>,
@@ -120,7 +123,7 @@ impl Perf {
             revision: Revision::default(),
             health: Health::default(),
             notes: Vec::new(),
-            online: None,
+            unread: None,
             timers: Timers::default(),
         }
     }
@@ -154,14 +157,10 @@ impl Perf {
     }
 
     fn replan(&mut self) {
-        let sysroot = &self.context.sysroot;
-        self.online = sysroot.read(machine::ONLINE);
-        let layout = Layout::new(
-            &self.settings,
-            self.conf.current(),
-            Machine::read(sysroot),
-            &self.context.ids,
-        );
+        let machine = Machine::read(&self.context.sysroot);
+        self.unread = machine.as_ref().err().cloned();
+        let machine = machine.unwrap_or_else(|_| self.layout.plan.machine.clone());
+        let layout = Layout::new(&self.settings, self.conf.current(), machine, &self.context.ids);
         self.revision.metrics += u64::from(!layout.has_metrics_of(&self.layout));
         self.layout = Arc::new(layout);
     }
@@ -176,7 +175,8 @@ impl Perf {
         self.follow_gate();
 
         let (now, timers) = (Instant::now(), &mut self.timers);
-        let incomplete = self.bank.batches().iter().any(OpenBatch::is_incomplete);
+        let incomplete =
+            self.unread.is_some() || self.bank.batches().iter().any(OpenBatch::is_incomplete);
         timers.retry_wait = if incomplete {
             (timers.retry_wait * 2).clamp(FIRST_RETRY, LONGEST_RETRY)
         } else {
@@ -197,22 +197,24 @@ impl Perf {
         }
     }
 
-    fn cpus_changed(&self) -> bool {
-        self.context.sysroot.read(machine::ONLINE) != self.online
+    /// Changes to the machine are looked for only on behalf of a client, so that an idle agent sleeps.
+    fn watch_machine(&mut self, now: Instant) {
+        let due = |checked: &mut Option<Instant>, interval| {
+            let is_due = checked.is_none_or(|then| now.saturating_duration_since(then) >= interval);
+            is_due.then(|| *checked = Some(now)).is_some()
+        };
+        let (inventory, sysroot) = (&self.layout.plan.machine.inventory, &self.context.sysroot);
+        if due(&mut self.timers.cpus_checked, HOTPLUG_INTERVAL) && inventory.cpus_changed(sysroot)
+            || due(&mut self.timers.pmus_checked, DRIVER_INTERVAL)
+                && inventory.pmus_changed(sysroot)
+        {
+            self.reopen_soon();
+            (self.context.wake)();
+        }
     }
 
-    /// Hotplug is looked for only on behalf of a client, so that an idle agent sleeps.
-    fn watch_hotplug(&mut self, now: Instant) {
-        if self
-            .timers
-            .hotplug_checked
-            .is_none_or(|then| then < now && now - then >= HOTPLUG_INTERVAL)
-        {
-            self.timers.hotplug_checked = Some(now);
-            if self.cpus_changed() {
-                (self.context.wake)();
-            }
-        }
+    fn reopen_soon(&mut self) {
+        self.timers.reopen = self.timers.reopened.map(|then| then + REOPEN_INTERVAL);
     }
 
     fn assess(&mut self) {
@@ -221,7 +223,7 @@ impl Perf {
             &self.bank,
             &self.notes,
             &self.splits.limits,
-            self.conf.error(),
+            self.conf.error().or(self.unread.as_deref()),
         );
     }
 }
@@ -236,7 +238,7 @@ impl Source for Perf {
     }
 
     fn instances(&mut self, indom: Indom) -> Vec<Instance> {
-        self.watch_hotplug(Instant::now());
+        self.watch_machine(Instant::now());
         let inherited = self
             .layout
             .stand_in
@@ -246,7 +248,7 @@ impl Source for Perf {
     }
 
     fn read(&mut self, id: MetricId, fetch: &Fetch, out: &mut Values) {
-        self.watch_hotplug(fetch.now);
+        self.watch_machine(fetch.now);
         if let Some(&(series, reading)) = self.layout.served.get(&id) {
             self.bank.read(series, reading, fetch.now, out);
             if self.bank.take_news() {
@@ -278,7 +280,8 @@ impl Source for Perf {
     }
 
     fn tick(&mut self, now: Instant) -> Option<Instant> {
-        let reopened = self.timers.reopened?;
+        // Nothing is due before the first config.
+        self.timers.reopened?;
         let due = |timer: &mut Option<Instant>| timer.take_if(|at| *at <= now).is_some();
         if due(&mut self.timers.verify) {
             self.bank.read_where(now, |batch| batch.is_unproven() || batch.is_starved());
@@ -286,8 +289,8 @@ impl Source for Perf {
         if due(&mut self.timers.drain) {
             self.bank.read_where(now, |batch| batch.overflows);
         }
-        if self.bank.batches().iter().any(OpenBatch::is_spent) || self.cpus_changed() {
-            self.timers.reopen = Some(reopened + REOPEN_INTERVAL);
+        if self.bank.batches().iter().any(OpenBatch::is_spent) {
+            self.reopen_soon();
         }
         let regroup = self.splits.review(&self.bank, now);
         if due(&mut self.timers.reopen) {

@@ -1,5 +1,6 @@
 //! What the kernel says about this machine's processors and their counters.
 
+mod files;
 mod format;
 mod pmu;
 mod powercap;
@@ -7,19 +8,20 @@ mod processor;
 mod topology;
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
-use std::io::Read;
 use std::path::Path;
 
 use crate::sysroot::Sysroot;
+use files::Files;
 pub use format::Field;
 pub use pmu::{NamedEvent, Pmu, Role};
 pub use processor::{Processor, Vendor};
-pub use topology::{Cpu, ONLINE, Place, Scope, Topology};
+use topology::ONLINE;
+pub use topology::{Cpu, Place, Scope, Topology};
 
 /// A description of one machine. Plans are made from this alone.
 #[derive(Debug, Clone, Default)]
 pub struct Machine {
+    pub inventory: Inventory,
     pub processor: Processor,
     pub topology: Topology,
     /// In natural order: `uncore_imc_2` comes before `uncore_imc_10`. Core PMUs go by first CPU.
@@ -31,19 +33,62 @@ pub struct Machine {
     pub power_limits: BTreeMap<u32, powercap::PowerLimits>,
 }
 
-impl Machine {
-    /// What cannot be read is left out.
-    pub fn read(sysroot: &Sysroot) -> Self {
-        let root = &sysroot.join("/");
-        let topology = Topology::read(root);
-        let sysctl = |name| number::<i32>(&root.join("proc/sys/kernel").join(name));
+/// What changes when a CPU comes or goes, or a PMU's driver is loaded. It is cheap to read.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Inventory {
+    online: Option<String>,
+    pmus: Vec<String>,
+}
+
+impl Inventory {
+    fn read(root: &Path, files: &Files) -> Self {
         Self {
-            processor: Processor::read(root),
-            pmus: pmu::read_all(root, &topology),
+            online: files.text(&root.join(ONLINE)),
+            pmus: files.entries(&root.join(pmu::DEVICES)),
+        }
+    }
+
+    pub fn cpus_changed(&self, sysroot: &Sysroot) -> bool {
+        let online = Files::default().text(&sysroot.join(ONLINE));
+        online.is_some() && online != self.online
+    }
+
+    pub fn pmus_changed(&self, sysroot: &Sysroot) -> bool {
+        let files = Files::default();
+        files.entries(&sysroot.join(pmu::DEVICES)) != self.pmus && files.shortage().is_none()
+    }
+}
+
+impl Machine {
+    /// What is missing or malformed is left out. It fails only if the description might be
+    /// incomplete, since a missing memory controller would make a socket's sum wrong.
+    pub fn read(sysroot: &Sysroot) -> Result<Self, String> {
+        const ATTEMPTS: usize = 3;
+        let (root, files) = (&sysroot.join("/"), &Files::default());
+        for _ in 0..ATTEMPTS {
+            let machine = Self::read_once(root, files);
+            let held_still = machine.inventory == Inventory::read(root, files);
+            if let Some(errno) = files.shortage() {
+                return Err(format!("cannot read sysfs: {}", errno.desc()));
+            } else if held_still {
+                return Ok(machine);
+            }
+        }
+        Err("cannot read sysfs while CPUs or PMUs come and go".into())
+    }
+
+    fn read_once(root: &Path, files: &Files) -> Self {
+        let inventory = Inventory::read(root, files);
+        let topology = Topology::read(root, files);
+        let sysctl = |name| files.number::<i32>(&root.join("proc/sys/kernel").join(name));
+        Self {
+            inventory,
+            processor: Processor::read(root, files),
+            pmus: pmu::read_all(root, &topology, files),
             topology,
             watchdog: sysctl("nmi_watchdog").is_some_and(|on| on != 0),
             paranoid: sysctl("perf_event_paranoid"),
-            power_limits: powercap::read(root),
+            power_limits: powercap::read(root, files),
         }
     }
 
@@ -78,30 +123,6 @@ impl Machine {
 pub fn same_name(a: &str, b: &str) -> bool {
     let fold = |c: u8| if c == b'-' { b'_' } else { c.to_ascii_lowercase() };
     a.len() == b.len() && a.bytes().map(fold).eq(b.bytes().map(fold))
-}
-
-/// The trimmed start of a small text file.
-fn text(path: &Path) -> Option<String> {
-    const ENOUGH: u64 = 16 * 1024;
-    let mut bytes = Vec::with_capacity(128);
-    File::open(path).ok()?.take(ENOUGH).read_to_end(&mut bytes).ok()?;
-    Some(String::from_utf8_lossy(&bytes).trim().to_owned())
-}
-
-fn number<T: std::str::FromStr>(path: &Path) -> Option<T> {
-    text(path)?.parse().ok()
-}
-
-/// The sorted names in a folder, less any that a terminal could not show.
-fn entries(folder: &Path) -> Vec<String> {
-    let mut names: Vec<String> = fs::read_dir(folder)
-        .into_iter()
-        .flatten()
-        .filter_map(|entry| entry.ok()?.file_name().into_string().ok())
-        .filter(|name| name.bytes().all(|c| c.is_ascii_graphic()))
-        .collect();
-    names.sort();
-    names
 }
 
 #[cfg(any(test, fuzzing))]

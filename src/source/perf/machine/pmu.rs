@@ -7,7 +7,9 @@ use std::path::Path;
 use perf_event_open_sys::bindings::PERF_TYPE_SOFTWARE;
 
 use super::super::CpuList;
-use super::{Cpu, Field, Scope, Topology, entries, number, same_name, text};
+use super::{Cpu, Field, Files, Scope, Topology, same_name};
+
+pub const DEVICES: &str = "sys/bus/event_source/devices";
 
 /// What kind of counters a PMU has.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -77,11 +79,12 @@ impl Pmu {
     }
 }
 
-pub(super) fn read_all(root: &Path, topology: &Topology) -> Vec<Pmu> {
-    let devices = root.join("sys/bus/event_source/devices");
-    let mut pmus: Vec<Pmu> = entries(&devices)
+pub(super) fn read_all(root: &Path, topology: &Topology, files: &Files) -> Vec<Pmu> {
+    let devices = root.join(DEVICES);
+    let mut pmus: Vec<Pmu> = files
+        .entries(&devices)
         .into_iter()
-        .filter_map(|name| read(&devices.join(&name), name, topology))
+        .filter_map(|name| read(&devices.join(&name), name, topology, files))
         .collect();
     // Software events need no description, and a container may not show one.
     if !pmus.iter().any(|pmu| pmu.kind == PERF_TYPE_SOFTWARE) {
@@ -99,10 +102,10 @@ pub(super) fn read_all(root: &Path, topology: &Topology) -> Vec<Pmu> {
     pmus
 }
 
-fn read(folder: &Path, name: String, topology: &Topology) -> Option<Pmu> {
-    let kind = number(&folder.join("type"))?;
+fn read(folder: &Path, name: String, topology: &Topology, files: &Files) -> Option<Pmu> {
+    let kind = files.number(&folder.join("type"))?;
     let list = |file| {
-        let mut cpus: CpuList = text(&folder.join(file))?.parse().unwrap_or_default();
+        let mut cpus: CpuList = files.text(&folder.join(file))?.parse().unwrap_or_default();
         cpus.retain(|cpu| topology.cpu(cpu).is_some());
         Some(cpus)
     };
@@ -115,28 +118,36 @@ fn read(folder: &Path, name: String, topology: &Topology) -> Option<Pmu> {
     } else {
         (Role::PerCpu, topology.online())
     };
-    let formats = entries(&folder.join("format"))
+    let formats = files
+        .entries(&folder.join("format"))
         .into_iter()
         .filter_map(|term| {
-            let field = text(&folder.join("format").join(&term))?.parse().ok()?;
+            let field = files.text(&folder.join("format").join(&term))?.parse().ok()?;
             Some((term, field))
         })
         .collect();
-    Some(Pmu { name, kind, role, cpus, formats, events: read_events(&folder.join("events")) })
+    Some(Pmu {
+        name,
+        kind,
+        role,
+        cpus,
+        formats,
+        events: read_events(&folder.join("events"), files),
+    })
 }
 
-fn read_events(folder: &Path) -> Vec<NamedEvent> {
+fn read_events(folder: &Path, files: &Files) -> Vec<NamedEvent> {
     const COMPANIONS: [&str; 4] = [".scale", ".unit", ".snapshot", ".per-pkg"];
-    let files = entries(folder);
+    let names = files.entries(folder);
     let read_event = |name: &String| {
         let companion = |suffix| {
             let file = format!("{name}.{suffix}");
-            files.binary_search(&file).ok().and_then(|_| text(&folder.join(file)))
+            names.binary_search(&file).ok().and_then(|_| files.text(&folder.join(file)))
         };
         let printable = |text: String| text.replace(char::is_control, " ");
         Some(NamedEvent {
             name: name.clone(),
-            terms: printable(text(&folder.join(name))?),
+            terms: printable(files.text(&folder.join(name))?),
             scale: companion("scale")
                 .and_then(|s| s.parse().ok())
                 .filter(|s: &f64| s.is_normal() && *s > 0.0),
@@ -144,7 +155,7 @@ fn read_events(folder: &Path) -> Vec<NamedEvent> {
             snapshot: companion("snapshot").is_some_and(|flag| flag != "0"),
         })
     };
-    files
+    names
         .iter()
         .filter(|name| !COMPANIONS.iter().any(|end| name.ends_with(end)))
         .filter_map(read_event)

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use super::{entries, number, text};
+use super::Files;
 
 /// In microwatts.
 #[derive(Debug, Clone, Copy)]
@@ -12,19 +12,21 @@ pub struct PowerLimits {
     pub maximum: Option<u64>,
 }
 
-pub(super) fn read(root: &Path) -> BTreeMap<u32, PowerLimits> {
+pub(super) fn read(root: &Path, files: &Files) -> BTreeMap<u32, PowerLimits> {
     let zones = root.join("sys/class/powercap");
     let package = |zone: String| {
         let zone = zones.join(zone);
-        let socket = text(&zone.join("name"))?.strip_prefix("package-")?.parse().ok()?;
+        let socket = files.text(&zone.join("name"))?.strip_prefix("package-")?.parse().ok()?;
         // The driver gives the two as the highest settings of its long-term and short-term limits.
         let highest = |limit: u32| {
-            number(&zone.join(format!("constraint_{limit}_max_power_uw")))
+            files
+                .number(&zone.join(format!("constraint_{limit}_max_power_uw")))
                 .filter(|&power| power > 0)
         };
         Some((socket, PowerLimits { thermal_design: highest(0), maximum: highest(1) }))
     };
-    entries(&zones)
+    files
+        .entries(&zones)
         .into_iter()
         .filter(|zone| zone.starts_with("intel-rapl:"))
         .filter_map(package)

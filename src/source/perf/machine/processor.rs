@@ -2,6 +2,8 @@
 
 use std::path::Path;
 
+use super::Files;
+
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum Vendor {
     Intel,
@@ -21,8 +23,8 @@ pub struct Processor {
 }
 
 impl Processor {
-    pub(super) fn read(root: &Path) -> Self {
-        let cpuinfo = super::text(&root.join("proc/cpuinfo")).unwrap_or_default();
+    pub(super) fn read(root: &Path, files: &Files) -> Self {
+        let cpuinfo = files.text(&root.join("proc/cpuinfo")).unwrap_or_default();
         let field = |name: &str| {
             let mut fields = cpuinfo.lines().filter_map(|line| line.split_once(':'));
             fields.find(|(key, _)| key.trim() == name).map(|(_, value)| value.trim())

@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::Path;
 
 use super::super::CpuList;
-use super::{entries, number, text};
+use super::Files;
 
 /// The kernel's list of online CPUs, under the system root.
 pub const ONLINE: &str = "sys/devices/system/cpu/online";
@@ -90,16 +90,16 @@ pub struct Topology {
 }
 
 impl Topology {
-    pub(super) fn read(root: &Path) -> Self {
+    pub(super) fn read(root: &Path, files: &Files) -> Self {
         let system = root.join("sys/devices/system");
-        let list = |path: &Path| text(path)?.parse::<CpuList>().ok();
+        let list = |path: &Path| files.text(path)?.parse::<CpuList>().ok();
         let online = list(&root.join(ONLINE)).unwrap_or_else(|| {
             // cpu0 often has no `online` file, and is online.
             let is_online =
-                |id: &u32| number(&system.join(format!("cpu/cpu{id}/online"))) != Some(0);
-            numbered(&system.join("cpu"), "cpu").filter(is_online).collect()
+                |id: &u32| files.number(&system.join(format!("cpu/cpu{id}/online"))) != Some(0);
+            numbered(&system.join("cpu"), "cpu", files).filter(is_online).collect()
         });
-        let nodes: Vec<(u32, CpuList)> = numbered(&system.join("node"), "node")
+        let nodes: Vec<(u32, CpuList)> = numbered(&system.join("node"), "node", files)
             .filter_map(|node| {
                 Some((node, list(&system.join(format!("node/node{node}/cpulist")))?))
             })
@@ -108,7 +108,7 @@ impl Topology {
         let read_cpu = |id| {
             let folder = system.join(format!("cpu/cpu{id}"));
             // Firmware that does not know an id gives -1, which reads as none.
-            let id_in = |file| number::<u32>(&folder.join(file));
+            let id_in = |file| files.number::<u32>(&folder.join(file));
             smt = smt
                 || list(&folder.join("topology/thread_siblings_list"))
                     .is_some_and(|l| l.as_slice().len() > 1);
@@ -139,6 +139,13 @@ impl Topology {
 }
 
 /// The numbers of the entries named like `cpu12`.
-fn numbered(folder: &Path, prefix: &'static str) -> impl Iterator<Item = u32> + use<> {
-    entries(folder).into_iter().filter_map(move |name| name.strip_prefix(prefix)?.parse().ok())
+fn numbered(
+    folder: &Path,
+    prefix: &'static str,
+    files: &Files,
+) -> impl Iterator<Item = u32> + use<> {
+    files
+        .entries(folder)
+        .into_iter()
+        .filter_map(move |name| name.strip_prefix(prefix)?.parse().ok())
 }

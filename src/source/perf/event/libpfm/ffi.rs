@@ -3,8 +3,9 @@
 use std::ffi::{CStr, CString, c_char, c_int, c_uint, c_void};
 use std::ptr;
 
-use libloading::Library;
 use perf_event_open_sys::bindings::perf_event_attr;
+
+use crate::source::gpu::library;
 
 const SONAME: &str = "libpfm.so.4";
 /// `PFM_PLM0 | PFM_PLM3`: kernel and user, unless the event says otherwise.
@@ -74,16 +75,13 @@ pub struct Pfm {
     event_info: unsafe extern "C" fn(c_int, c_int, *mut ItemInfo) -> c_int,
     attr_info: unsafe extern "C" fn(c_int, c_int, c_int, *mut ItemInfo) -> c_int,
     next_event: unsafe extern "C" fn(c_int) -> c_int,
-    _library: Library,
 }
 
 impl Pfm {
     pub fn load() -> Result<Self, String> {
-        // SAFETY: libpfm has no load-time side effects, each symbol is given its type from pfmlib.h,
-        // and the pointers are kept no longer than the library.
+        let library = library::open(SONAME).map_err(|error| error.to_string())?;
+        // SAFETY: each symbol is given its type from pfmlib.h, and the library is never unloaded.
         let loaded = unsafe {
-            let library =
-                Library::new(SONAME).map_err(|_| format!("libpfm4 ({SONAME}) is not installed"))?;
             (|| {
                 let status = library.get::<unsafe extern "C" fn() -> c_int>(b"pfm_initialize")?();
                 let pfm = Self {
@@ -93,7 +91,6 @@ impl Pfm {
                     event_info: *library.get(b"pfm_get_event_info")?,
                     attr_info: *library.get(b"pfm_get_event_attr_info")?,
                     next_event: *library.get(b"pfm_get_event_next")?,
-                    _library: library,
                 };
                 Ok::<_, libloading::Error>((pfm, status))
             })()
