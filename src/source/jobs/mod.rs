@@ -1,44 +1,164 @@
 //! Batch jobs, charged with what the other sources count.
+//!
+//! The `worker` finds jobs (`scan`, `roster`, `gpus`) and enters them in the `book`, which splits
+//! the node's counters among them (`ledger`) or reads their own (`exact`).
 
+mod book;
+mod cgroup;
+mod check;
+mod exact;
+mod gpus;
+mod job;
+mod ledger;
+mod mapping;
+mod meters;
 mod metrics;
+mod owner;
+mod roster;
+mod scan;
+mod seats;
+mod settings;
+mod watch;
+mod worker;
 
-use super::*;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use caps::Capability;
+use parking_lot::Mutex;
+
+use super::gpu::Gpu;
+use super::perf::{CgroupPlan, Perf};
+use super::{Context, Fetch, Health, Revision, Shared, Source, State};
+use crate::bell::Bell;
+use crate::metric::{Indom, Instance, Metric, MetricId, Values};
+use crate::sysroot::Sysroot;
+use book::Book;
+pub use check::check;
 pub use metrics::fixed_metrics;
+pub use settings::Settings;
+use worker::{Desk, Worker};
 
-#[derive(Clone, Debug, Default, PartialEq, serde::Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Settings {}
+#[cfg(fuzzing)]
+pub use {mapping::fuzz as fuzz_mapping, owner::fuzz as fuzz_status, settings::fuzz as fuzz_glob};
 
-pub fn capabilities(_sysroot: &Sysroot) -> Vec<caps::Capability> {
-    Vec::new()
+const RETRY: Duration = Duration::from_secs(5);
+
+/// A cgroup that is delegated to a user may be closed to others.
+pub fn capabilities(_sysroot: &Sysroot) -> Vec<Capability> {
+    vec![Capability::CAP_DAC_READ_SEARCH]
 }
 
-pub fn check(_settings: &Settings, _sysroot: &Sysroot) -> Report {
-    Report::default()
+pub struct Jobs {
+    context: Context,
+    perf: Shared<Perf>,
+    gpu: Shared<Gpu>,
+    book: Shared<Book>,
+    desk: Shared<Desk>,
+    /// Whether a config has asked for jobs to be found.
+    is_on: bool,
+    worker: Option<Bell>,
+    /// The other sources, as the worker was last told of them.
+    others: Option<(CgroupPlan, State)>,
 }
-
-pub struct Jobs;
 
 impl Jobs {
-    pub fn new(_context: Context, _perf: Shared<perf::Perf>, _gpu: Shared<gpu::Gpu>) -> Self {
-        Self
+    pub fn new(context: Context, perf: Shared<Perf>, gpu: Shared<Gpu>) -> Self {
+        let book = Arc::new(Mutex::new(Book::new(context.clone(), perf.clone(), gpu.clone())));
+        Self { context, perf, gpu, book, desk: Arc::default(), is_on: false, worker: None, others: None }
     }
 
-    pub fn configure(&mut self, _settings: &Settings) {}
+    pub fn configure(&mut self, settings: &Settings) {
+        self.is_on = !settings.cgroups.0.is_empty();
+        self.desk.lock().settings = settings.clone();
+        self.start_worker();
+        self.tell_worker();
+    }
+
+    fn start_worker(&mut self) {
+        if !self.is_on || self.worker.is_some() {
+            return;
+        }
+        let shared = (self.book.clone(), self.desk.clone());
+        match Worker::start(self.context.sysroot.clone(), shared, (self.perf.clone(), self.gpu.clone())) {
+            Ok(bell) => self.worker = Some(bell),
+            Err(error) => {
+                self.desk.lock().health = Health::new(State::Failed, format!("cannot start a thread: {error}"));
+            }
+        }
+    }
+
+    fn tell_worker(&self) {
+        self.desk.lock().has_news = true;
+        self.worker.iter().for_each(Bell::ring);
+    }
 }
 
 impl Source for Jobs {
+    fn dynamic_metrics(&self) -> Vec<Metric> {
+        let events = self.perf.lock().dynamic_metrics();
+        meters::event_metrics(&events, &self.context.ids)
+    }
+
     fn revision(&self) -> Revision {
-        Revision::default()
+        let labels = self.book.lock().label_revision;
+        Revision { metrics: self.perf.lock().revision().metrics, labels }
     }
 
     fn instances(&mut self, _indom: Indom) -> Vec<Instance> {
-        Vec::new()
+        self.book.lock().instances()
     }
 
-    fn read(&mut self, _id: MetricId, _fetch: &Fetch, _out: &mut Values) {}
+    fn read(&mut self, id: MetricId, fetch: &Fetch, out: &mut Values) {
+        match id {
+            metrics::STATE => out.push_singular(self.health().state.name()),
+            metrics::REASON => out.push_singular(self.health().reason),
+            metrics::COUNT | metrics::SEEN
+                if matches!(self.health().state, State::Off | State::Starting | State::Failed) => {}
+            metrics::COUNT => out.push_singular(self.book.lock().job_count() as u64),
+            metrics::SEEN => out.push_singular(self.book.lock().seen),
+            _ => self.book.lock().read(id, fetch, out),
+        }
+    }
 
     fn health(&self) -> Health {
-        Health::new(State::Off, "not built yet")
+        let health = self.desk.lock().health.clone();
+        match health.state {
+            State::Starting if self.worker.is_none() && !self.is_on => {
+                Health::new(State::Off, "jobs.cgroups is empty, or there is no good config")
+            }
+            _ if !self.is_on => Health::new(State::Off, "jobs.cgroups is empty"),
+            State::Ok if !self.context.cpu_gate.is_open() => {
+                Health::new(State::Released, "a user holds the lock, so no CPU counts are charged")
+            }
+            _ => health,
+        }
+    }
+
+    fn lock_changed(&mut self) {
+        let mut book = self.book.lock();
+        book.follow_gate();
+        // A job that came under the lock is charged from its first reading, so that is urgent.
+        if book.is_behind() {
+            self.worker.iter().for_each(Bell::ring);
+        }
+    }
+
+    fn tick(&mut self, now: Instant) -> Option<Instant> {
+        self.start_worker();
+        let plan = self.perf.lock().cgroup_plan();
+        let others = Some((plan, self.gpu.lock().health().state));
+        if std::mem::replace(&mut self.others, others) != self.others && self.book.lock().job_count() > 0 {
+            self.tell_worker();
+        }
+        (self.is_on && self.worker.is_none()).then(|| now + RETRY)
+    }
+
+    fn stop(&mut self) {
+        self.desk.lock().is_stopping = true;
+        self.tell_worker();
+        let spent = self.book.lock().set_jobs(BTreeMap::new());
+        drop(spent);
     }
 }

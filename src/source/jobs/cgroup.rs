@@ -1,0 +1,141 @@
+//! What a job's cgroup says about it, under cgroup v1, v2 or both.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use nix::sys::statfs::{CGROUP2_SUPER_MAGIC, fstatfs};
+
+use super::scan::Found;
+use super::settings::Level;
+use super::watch::{self, Watches};
+use crate::source::perf::CpuList;
+use crate::sysroot::Sysroot;
+use crate::text::read_file;
+
+const MOUNTS: &str = "/sys/fs/cgroup";
+/// v2's, v1's, and v1's when it is mounted without prefixes.
+const EFFECTIVE_CPUS: [&str; 3] =
+    ["cpuset.cpus.effective", "cpuset.effective_cpus", "effective_cpus"];
+const OWN_CPUS: &str = "cpuset.cpus";
+/// Bounds a walk, since a job may be free to make cgroups below its own.
+const MAX_DESCENDANTS: usize = 4096;
+
+/// The same cgroup in another hierarchy, whether or not it exists.
+fn twin(folder: &Path, hierarchy: &str, sysroot: &Sysroot) -> Option<PathBuf> {
+    let mounts = sysroot.join(MOUNTS);
+    let mut within = folder.strip_prefix(&mounts).ok()?.components();
+    within.next()?;
+    Some(mounts.join(hierarchy).join(within))
+}
+
+/// The cpuset of the job or of its nearest ancestor that has one; else all the online CPUs.
+pub fn cpus(job: &Found, sysroot: &Sysroot, watches: &mut Watches) -> io::Result<CpuList> {
+    let own = job.folders.iter().map(|folder| folder.path.clone());
+    let (root, setting) = (sysroot.join("/"), Level::Named(OWN_CPUS.into()));
+    for start in own.chain(twin(&job.folders[0].path, "cpuset", sysroot)) {
+        let mut child: Option<Level> = None;
+        for folder in start.ancestors().take_while(|folder| folder.starts_with(&root)) {
+            if let Some(mut cpus) = cpuset_of(folder)? {
+                watches.add(folder, watch::WRITES, Some(&setting));
+                if let Some(child) = &child {
+                    watches.add(folder, watch::ENTRIES, Some(child));
+                }
+                // It may have changed just before the watch began.
+                cpus = cpuset_of(folder)?.unwrap_or(cpus);
+                return Ok(cpus);
+            }
+            child = folder.file_name().map(|name| Level::Named(name.to_string_lossy().into()));
+        }
+    }
+    parse(&read_file(&sysroot.join("/sys/devices/system/cpu/online"))?)
+}
+
+fn cpuset_of(folder: &Path) -> io::Result<Option<CpuList>> {
+    for name in EFFECTIVE_CPUS.into_iter().chain([OWN_CPUS]) {
+        match read_file(&folder.join(name)) {
+            // An empty setting asks to inherit. An empty result is a v1 cpuset not yet filled.
+            Ok(text) if name == OWN_CPUS && text.trim().is_empty() => {}
+            Ok(text) => return parse(&text).map(Some),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(None)
+}
+
+fn parse(text: &str) -> io::Result<CpuList> {
+    text.parse().map_err(io::Error::other)
+}
+
+/// Each process in the job, with the cgroup that holds it. Nothing is read until it is needed.
+pub fn processes(job: &Found) -> impl Iterator<Item = (u32, PathBuf)> {
+    let mut pending: Vec<_> = job.folders.iter().map(|folder| folder.path.clone()).collect();
+    let folders = std::iter::from_fn(move || {
+        let folder = pending.pop()?;
+        let entries = fs::read_dir(&folder).into_iter().flatten().flatten();
+        let children = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+        let room = MAX_DESCENDANTS.saturating_sub(pending.len());
+        pending.extend(children.take(room).map(|entry| entry.path()));
+        Some(folder)
+    });
+    folders.take(MAX_DESCENDANTS).flat_map(|folder| {
+        let text = read_file(&folder.join("cgroup.procs")).unwrap_or_default();
+        let pids: Vec<u32> = text.lines().filter_map(|line| line.parse().ok()).collect();
+        pids.into_iter().map(move |pid| (pid, folder.clone()))
+    })
+}
+
+/// Opens the job's folder in the hierarchy that has the perf_event controller.
+pub fn open_for_perf(job: &Found, sysroot: &Sysroot) -> Result<File, String> {
+    let first = &job.folders[0].path;
+    let open = |path: PathBuf| {
+        File::options().read(true).custom_flags(libc::O_DIRECTORY).open(path).ok()
+    };
+    // v2 has the controller unless a v1 hierarchy has taken it.
+    if sysroot.join(MOUNTS).join("perf_event/tasks").exists() {
+        let folder = twin(first, "perf_event", sysroot).and_then(open);
+        return folder.ok_or("it has no cgroup in the perf_event hierarchy".into());
+    }
+    let paths = job.folders.iter().map(|folder| folder.path.clone());
+    let is_v2 = |file: &File| fstatfs(file).is_ok_and(|fs| fs.filesystem_type() == CGROUP2_SUPER_MAGIC);
+    let folder = paths.chain(twin(first, "unified", sysroot)).filter_map(open).find(is_v2);
+    folder.ok_or("it has no v2 cgroup, and no v1 perf_event hierarchy is mounted".into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::scan::Folder;
+    use super::*;
+
+    fn cpus_in(job: &str, files: &[(&str, &str)]) -> String {
+        let root = tempfile::tempdir().unwrap();
+        let sysroot = Sysroot::new(root.path());
+        for (name, text) in files.iter().chain(&[("../../devices/system/cpu/online", "0-63\n")]) {
+            let file = sysroot.join(MOUNTS).join(name);
+            fs::create_dir_all(file.parent().unwrap()).unwrap();
+            fs::write(file, text).unwrap();
+        }
+        let folder = Folder { path: sysroot.join(MOUNTS).join(job), identity: (0, 0), owner: 0 };
+        let job = Found { name: String::new(), folders: vec![folder] };
+        cpus(&job, &sysroot, &mut Watches::default()).unwrap().to_string()
+    }
+
+    #[test]
+    fn a_cpuset_is_the_jobs_own_or_inherited() {
+        let parent = ("batch/cpuset.cpus.effective", "0-7\n");
+        assert_eq!(cpus_in("batch/j", &[parent, ("batch/j/cpuset.cpus.effective", "2,4\n")]), "2,4");
+        assert_eq!(cpus_in("batch/j", &[parent, ("batch/j/cpuset.cpus", "\n")]), "0-7");
+        assert_eq!(cpus_in("batch/j", &[("batch/j/cgroup.procs", "")]), "0-63");
+    }
+
+    #[test]
+    fn under_v1_the_cpuset_is_in_a_hierarchy_of_its_own() {
+        let parent = ("cpuset/batch/cpuset.effective_cpus", "0-7\n");
+        let own = |text| ("cpuset/batch/j/cpuset.effective_cpus", text);
+        assert_eq!(cpus_in("freezer/batch/j", &[parent, own("3\n")]), "3");
+        assert_eq!(cpus_in("freezer/batch/j", &[parent]), "0-7");
+        assert_eq!(cpus_in("cpuset/batch/j", &[parent, own("\n")]), "");
+    }
+}

@@ -1,0 +1,187 @@
+//! The `[jobs]` section.
+
+use std::fmt;
+use std::path::{Component, Path, PathBuf};
+
+use glob::Pattern;
+use serde::Deserialize;
+
+pub const MAX_JOBS: usize = 2048;
+const MAX_GLOBS: usize = 64;
+const MAX_GLOB_DEPTH: usize = 32;
+
+/// Where Slurm puts jobs: under cgroup v2 by number, or since 26.05 by SLUID; then under v1.
+const SLURM: [&str; 4] = [
+    "/sys/fs/cgroup/system.slice/*slurmstepd.scope/job_*",
+    "/sys/fs/cgroup/system.slice/*slurmstepd.scope/s[0-9A-F]????????????",
+    "/sys/fs/cgroup/cpuset/slurm*/uid_*/job_*",
+    "/sys/fs/cgroup/freezer/slurm*/uid_*/job_*",
+];
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Settings {
+    pub cgroups: Globs,
+    pub exact: bool,
+    pub max_exact: ExactLimit,
+    pub gpu_mapping_dir: Option<MappingDir>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        let slurm = SLURM.into_iter().filter_map(|text| Glob::try_from(text.to_owned()).ok());
+        let cgroups = Globs(slurm.collect());
+        Self { cgroups, exact: false, max_exact: ExactLimit(32), gpu_mapping_dir: None }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(try_from = "Vec<Glob>")]
+pub struct Globs(pub Vec<Glob>);
+
+impl TryFrom<Vec<Glob>> for Globs {
+    type Error = String;
+
+    fn try_from(globs: Vec<Glob>) -> Result<Self, String> {
+        if globs.len() > MAX_GLOBS {
+            return Err(format!("{} patterns are too many; the limit is {MAX_GLOBS}", globs.len()));
+        }
+        Ok(Self(globs))
+    }
+}
+
+/// A path with wildcards, kept by components so that each level can be watched.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Glob(pub Vec<Level>);
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Level {
+    Named(String),
+    Matching(Pattern),
+}
+
+impl Level {
+    pub fn matches(&self, name: &str) -> bool {
+        match self {
+            Self::Named(own) => own == name,
+            Self::Matching(pattern) => pattern.matches(name),
+        }
+    }
+}
+
+/// The components of an absolute path that stays below the root.
+fn components(text: &str) -> Result<Vec<&str>, String> {
+    let path = Path::new(text);
+    let names: Vec<_> = path.iter().skip(1).filter_map(|name| name.to_str()).collect();
+    if !path.is_absolute() || names.is_empty() {
+        Err(format!("{text:?} is not the absolute path of a folder"))
+    } else if path.components().any(|part| part == Component::ParentDir) {
+        Err(format!("{text:?} must not hold `..`"))
+    } else if names.len() > MAX_GLOB_DEPTH {
+        Err(format!("a path may be at most {MAX_GLOB_DEPTH} folders deep"))
+    } else {
+        Ok(names)
+    }
+}
+
+impl TryFrom<String> for Glob {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        let level = |name: &str| {
+            if name.contains("**") {
+                Err(format!("{text:?} holds `**`; write a pattern for each depth"))
+            } else if name.contains('{') && name.contains(',') {
+                Err(format!("{text:?} holds braces; write a pattern for each choice"))
+            } else if name.contains(['*', '?', '[']) {
+                let pattern = Pattern::new(name);
+                pattern.map(Level::Matching).map_err(|error| format!("{text:?}: {}", error.msg))
+            } else {
+                Ok(Level::Named(name.to_owned()))
+            }
+        };
+        components(&text)?.into_iter().map(level).collect::<Result<_, _>>().map(Self)
+    }
+}
+
+impl fmt::Display for Glob {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        self.0.iter().try_for_each(|level| match level {
+            Level::Named(name) => write!(out, "/{name}"),
+            Level::Matching(pattern) => write!(out, "/{pattern}"),
+        })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(try_from = "String")]
+pub struct MappingDir {
+    pub path: PathBuf,
+    pub glob: Glob,
+}
+
+impl TryFrom<String> for MappingDir {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        let levels = components(&text)?.into_iter().map(|name| Level::Named(name.to_owned()));
+        Ok(Self { glob: Glob(levels.collect()), path: text.into() })
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(try_from = "i64")]
+pub struct ExactLimit(pub usize);
+
+impl TryFrom<i64> for ExactLimit {
+    type Error = String;
+
+    fn try_from(limit: i64) -> Result<Self, String> {
+        let fitting = usize::try_from(limit).ok().filter(|limit| (1..=MAX_JOBS).contains(limit));
+        fitting.map(Self).ok_or(format!("max_exact must be from 1 to {MAX_JOBS}, not {limit}"))
+    }
+}
+
+#[cfg(any(test, fuzzing))]
+pub fn fuzz(data: &[u8]) {
+    if let Ok(glob) = Glob::try_from(String::from_utf8_lossy(data).into_owned()) {
+        assert_eq!(Glob::try_from(glob.to_string()), Ok(glob));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_defaults_take_slurms_jobs_and_not_its_daemons() {
+        let Globs(globs) = Settings::default().cgroups;
+        assert_eq!(globs.len(), SLURM.len());
+        let is_job = |name| globs.iter().any(|glob| glob.0.last().unwrap().matches(name));
+        assert!(is_job("job_7") && is_job("sEKNKTV3WPV500"));
+        assert!(!is_job("system") && !is_job("slurmd"));
+    }
+
+    #[test]
+    fn a_bad_pattern_is_refused_with_its_cause() {
+        for (text, cause) in [
+            ("job_*", "absolute"),
+            ("/", "absolute"),
+            ("/a/../b", "`..`"),
+            ("/a/**/b", "each depth"),
+            ("/a/{b,c}", "each choice"),
+            ("/a/[b", "invalid range"),
+        ] {
+            let error = Glob::try_from(text.to_owned()).unwrap_err();
+            assert!(error.contains(cause), "{error}");
+        }
+    }
+
+    #[test]
+    fn spare_slashes_change_nothing() {
+        let glob = Glob::try_from("/a//./job_*/".to_owned()).unwrap();
+        assert_eq!(glob.to_string(), "/a/job_*");
+        fuzz(b"/a//./job_[0-9]*/");
+    }
+}
