@@ -94,7 +94,8 @@ impl Book {
         let claims = count_claims(self.jobs.values().flat_map(Job::claimed_cpus));
         let mut owners = Owners::default();
         for (&id, job) in &mut self.jobs {
-            let (own, shared): (Vec<_>, Vec<_>) = job.claimed_cpus().partition(|cpu| claims[cpu] == 1);
+            let (own, shared): (Vec<_>, Vec<_>) =
+                job.claimed_cpus().partition(|cpu| claims[cpu] == 1);
             job.cpu_sharing.set(shared.len(), now);
             owners.extend(own.into_iter().filter(|_| !job.facts.is_exact).map(|cpu| (cpu, id)));
         }
@@ -157,7 +158,7 @@ impl Book {
             owners.extend(own.iter().map(|gpu| (gpu.instance, id)));
             job.gpu_sharing.set(shared.len(), now);
         }
-        self.gpu_ledger.assign(owners, |_| true);
+        self.gpu_ledger.assign(owners, |id| self.jobs.contains_key(&id));
         // These readings are copies, so taking one each time is free, and little is lost when
         // the GPUs stop answering.
         if !self.jobs.is_empty() {
@@ -168,14 +169,17 @@ impl Book {
 
     /// Whether a job waits for a first reading that could be had now.
     pub fn is_behind(&self) -> bool {
-        let is_behind = |(device, meter): &(_, _)| *device == Device::Cpu && self.cpu_ledger.is_behind(meter);
+        let is_behind =
+            |(device, meter): &(_, _)| *device == Device::Cpu && self.cpu_ledger.is_behind(meter);
         self.context.cpu_gate.is_open() && self.meters.values().any(is_behind)
     }
 
     /// Takes the first readings that could not be had when a job or an event appeared.
     pub fn catch_up(&mut self) {
         if !self.jobs.is_empty() && self.context.cpu_gate.is_open() {
-            self.settle_where(|device, meter, ledger| device == Device::Cpu && ledger.is_behind(meter));
+            self.settle_where(|device, meter, ledger| {
+                device == Device::Cpu && ledger.is_behind(meter)
+            });
         }
     }
 
@@ -219,7 +223,10 @@ impl Book {
             self.gpu_ledger.settle(meter, &self.buffer)
         };
         for (id, share) in &shares {
-            self.jobs.get_mut(id).into_iter().for_each(|job| job.charge(meter.target, share.growth));
+            self.jobs
+                .get_mut(id)
+                .into_iter()
+                .for_each(|job| job.charge(meter.target, share.growth));
         }
         shares
     }
@@ -254,7 +261,8 @@ impl Book {
 
     fn read_cpu_meter(&mut self, meter: &Meter, fetch: &Fetch, out: &mut Values) {
         let by_cpuset = self.jobs.values().any(|job| !job.facts.is_exact);
-        let shares = if by_cpuset { self.settle(Device::Cpu, meter, fetch) } else { Default::default() };
+        let shares =
+            if by_cpuset { self.settle(Device::Cpu, meter, fetch) } else { Default::default() };
         for (&id, job) in &mut self.jobs {
             let own = job.exact.as_mut().and_then(|exact| exact.settle(meter, fetch));
             own.inspect(|share| job.charge(meter.target, share.growth));
@@ -294,7 +302,8 @@ impl Book {
         let (listed, bytes) = (read(table.process_count), read(table.process_memory));
         for (&id, job) in self.jobs.iter().filter(|(_, job)| !job.gpu_use.gpus.is_empty()) {
             let mut processes = job.gpu_use.processes.iter();
-            let sum = processes.try_fold(0_u64, |sum, process| sum.checked_add(*bytes.get(process)?));
+            let sum =
+                processes.try_fold(0_u64, |sum, process| sum.checked_add(*bytes.get(process)?));
             if let (Some(sum), true) = (sum, job.held_gpus().all(|gpu| listed.contains_key(&gpu))) {
                 out.push(id, sum >> 20);
             }

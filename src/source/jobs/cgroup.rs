@@ -90,16 +90,16 @@ pub fn processes(job: &Found) -> impl Iterator<Item = (u32, PathBuf)> {
 /// Opens the job's folder in the hierarchy that has the perf_event controller.
 pub fn open_for_perf(job: &Found, sysroot: &Sysroot) -> Result<File, String> {
     let first = &job.folders[0].path;
-    let open = |path: PathBuf| {
-        File::options().read(true).custom_flags(libc::O_DIRECTORY).open(path).ok()
-    };
+    let open =
+        |path: PathBuf| File::options().read(true).custom_flags(libc::O_DIRECTORY).open(path).ok();
     // v2 has the controller unless a v1 hierarchy has taken it.
     if sysroot.join(MOUNTS).join("perf_event/tasks").exists() {
         let folder = twin(first, "perf_event", sysroot).and_then(open);
         return folder.ok_or("it has no cgroup in the perf_event hierarchy".into());
     }
     let paths = job.folders.iter().map(|folder| folder.path.clone());
-    let is_v2 = |file: &File| fstatfs(file).is_ok_and(|fs| fs.filesystem_type() == CGROUP2_SUPER_MAGIC);
+    let is_v2 =
+        |file: &File| fstatfs(file).is_ok_and(|fs| fs.filesystem_type() == CGROUP2_SUPER_MAGIC);
     let folder = paths.chain(twin(first, "unified", sysroot)).filter_map(open).find(is_v2);
     folder.ok_or("it has no v2 cgroup, and no v1 perf_event hierarchy is mounted".into())
 }
@@ -125,7 +125,10 @@ mod tests {
     #[test]
     fn a_cpuset_is_the_jobs_own_or_inherited() {
         let parent = ("batch/cpuset.cpus.effective", "0-7\n");
-        assert_eq!(cpus_in("batch/j", &[parent, ("batch/j/cpuset.cpus.effective", "2,4\n")]), "2,4");
+        assert_eq!(
+            cpus_in("batch/j", &[parent, ("batch/j/cpuset.cpus.effective", "2,4\n")]),
+            "2,4"
+        );
         assert_eq!(cpus_in("batch/j", &[parent, ("batch/j/cpuset.cpus", "\n")]), "0-7");
         assert_eq!(cpus_in("batch/j", &[("batch/j/cgroup.procs", "")]), "0-63");
     }

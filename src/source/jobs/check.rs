@@ -39,7 +39,8 @@ pub fn check(settings: &Settings, sysroot: &Sysroot) -> Report {
         let (facts, name) = (&entry.facts, &entry.facts.instance_name);
         let uid = facts.uid.or_else(|| owner::by_processes(&entry.found, sysroot));
         let cpus = facts.cpus.as_ref().map(ToString::to_string);
-        let own = grants.iter().filter(|g| g.names(&facts.scheduler_id) || g.names(&entry.found.name));
+        let own =
+            grants.iter().filter(|g| g.names(&facts.scheduler_id) || g.names(&entry.found.name));
         let mut gpus: Vec<_> = own.map(|grant| format!("gpu{}", grant.gpu)).collect();
         gpus.dedup();
         let parts = [
@@ -49,11 +50,14 @@ pub fn check(settings: &Settings, sysroot: &Sysroot) -> Report {
         ];
         let parts: Vec<_> = parts.into_iter().flatten().collect();
         report.lines.push(format!("  {name}: {}", parts.join(", ")));
-        if let (true, Err(reason)) = (settings.exact, cgroup::open_for_perf(&entry.found, sysroot)) {
+        if let (true, Err(reason)) = (settings.exact, cgroup::open_for_perf(&entry.found, sysroot))
+        {
             problems.push(format!("{name} cannot be counted exactly: {reason}"));
         }
         let cgroup = &*facts.cgroup;
-        running.push(json!({"name": name, "cgroup": cgroup, "uid": uid, "cpus": cpus, "mapped_gpus": gpus}));
+        running.push(
+            json!({"name": name, "cgroup": cgroup, "uid": uid, "cpus": cpus, "mapped_gpus": gpus}),
+        );
     }
     report.lines.extend(problems.iter().map(|problem| format!("  {problem}")));
     let summary = json!({"cgroups": globs, "exact": settings.exact, "running": running, "problems": problems});

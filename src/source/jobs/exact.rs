@@ -52,7 +52,9 @@ impl Exact {
         let growth = match (meter.kind, enabled.saturating_sub(before.enabled)) {
             (Kind::Count, _) => grown,
             (_, 0) => passed,
-            (_, wanted) => (u128::from(passed) * u128::from(grown.min(wanted)) / u128::from(wanted)) as u64,
+            (_, wanted) => {
+                (u128::from(passed) * u128::from(grown.min(wanted)) / u128::from(wanted)) as u64
+            }
         };
         Some(Share { growth, is_current: self.switched_on.is_running() })
     }

@@ -86,8 +86,9 @@ impl Survey {
                 sought.entry(pid).or_default().push(process.id);
             }
         }
-        let mut members = (roster.entries.iter())
-            .flat_map(|(&job, entry)| cgroup::processes(&entry.found).map(move |(pid, _)| (pid, job)));
+        let mut members = (roster.entries.iter()).flat_map(|(&job, entry)| {
+            cgroup::processes(&entry.found).map(move |(pid, _)| (pid, job))
+        });
         while !sought.is_empty()
             && let Some((pid, job)) = members.next()
         {

@@ -95,7 +95,16 @@ pub struct Job {
 impl Job {
     pub fn new(appeared: Instant) -> Self {
         let (facts, gpu_use, cpu_sharing, gpu_sharing, totals) = Default::default();
-        Self { facts, gpu_use, cpu_sharing, gpu_sharing, exact: None, is_shown: false, appeared, totals }
+        Self {
+            facts,
+            gpu_use,
+            cpu_sharing,
+            gpu_sharing,
+            exact: None,
+            is_shown: false,
+            appeared,
+            totals,
+        }
     }
 
     pub fn charge(&mut self, metric: MetricId, growth: u64) {

@@ -46,8 +46,17 @@ impl Ledger {
     /// Says whether every meter must now be read: that is, unless only jobs that are gone lose.
     pub fn assign(&mut self, owners: Owners, is_alive: impl Fn(JobId) -> bool) -> bool {
         let before = std::mem::replace(&mut self.owners, owners);
+        if before.values().any(|&job| !is_alive(job)) {
+            // Its id may come back with a later job.
+            for mark in self.marks.values_mut().flat_map(|marks| marks.by_device.values_mut()) {
+                mark.owner = mark.owner.filter(|&job| is_alive(job));
+            }
+        }
         let gains = self.owners.iter().any(|(device, job)| before.get(device) != Some(job));
-        gains || before.iter().any(|(device, &job)| !self.owners.contains_key(device) && is_alive(job))
+        gains
+            || before
+                .iter()
+                .any(|(device, &job)| !self.owners.contains_key(device) && is_alive(job))
     }
 
     pub fn settle(&mut self, meter: &Meter, values: &[(u32, Value)]) -> FxHashMap<JobId, Share> {
@@ -59,11 +68,14 @@ impl Ledger {
             has_lost: bool,
         }
         let marks = self.marks.entry(meter.source).or_default();
-        marks.readings_with_values = (marks.readings_with_values + u8::from(!values.is_empty())).min(2);
+        marks.readings_with_values =
+            (marks.readings_with_values + u8::from(!values.is_empty())).min(2);
         let mut missing: FxHashMap<u32, Mark> = std::mem::take(&mut marks.by_device);
         let mut sums: FxHashMap<JobId, Sum> = FxHashMap::default();
         marks.by_device.reserve(missing.len());
-        for (device, reading) in values.iter().filter_map(|(id, value)| Some((*id, value.as_u64()?))) {
+        for (device, reading) in
+            values.iter().filter_map(|(id, value)| Some((*id, value.as_u64()?)))
+        {
             if let Some(Mark { reading: before, owner: Some(job), .. }) = missing.remove(&device) {
                 let sum = sums.entry(job).or_default();
                 sum.growth = sum.growth.saturating_add(reading.saturating_sub(before));
@@ -139,7 +151,10 @@ mod tests {
         let (mut ledger, time) = (Ledger::default(), Meter { kind: Kind::Elapsed, ..COUNT });
         assign(&mut ledger, &[(0, 1), (1, 1)]);
         settle(&mut ledger, &time, &[500, 700], 1);
-        assert_eq!(settle(&mut ledger, &time, &[510, 730], 1), Share { growth: 20, is_current: true });
+        assert_eq!(
+            settle(&mut ledger, &time, &[510, 730], 1),
+            Share { growth: 20, is_current: true }
+        );
         assert!(!settle(&mut ledger, &time, &[520], 1).is_current);
     }
 

@@ -66,7 +66,16 @@ pub struct Jobs {
 impl Jobs {
     pub fn new(context: Context, perf: Shared<Perf>, gpu: Shared<Gpu>) -> Self {
         let book = Arc::new(Mutex::new(Book::new(context.clone(), perf.clone(), gpu.clone())));
-        Self { context, perf, gpu, book, desk: Arc::default(), is_on: false, worker: None, others: None }
+        Self {
+            context,
+            perf,
+            gpu,
+            book,
+            desk: Arc::default(),
+            is_on: false,
+            worker: None,
+            others: None,
+        }
     }
 
     pub fn configure(&mut self, settings: &Settings) {
@@ -81,10 +90,15 @@ impl Jobs {
             return;
         }
         let shared = (self.book.clone(), self.desk.clone());
-        match Worker::start(self.context.sysroot.clone(), shared, (self.perf.clone(), self.gpu.clone())) {
+        match Worker::start(
+            self.context.sysroot.clone(),
+            shared,
+            (self.perf.clone(), self.gpu.clone()),
+        ) {
             Ok(bell) => self.worker = Some(bell),
             Err(error) => {
-                self.desk.lock().health = Health::new(State::Failed, format!("cannot start a thread: {error}"));
+                self.desk.lock().health =
+                    Health::new(State::Failed, format!("cannot start a thread: {error}"));
             }
         }
     }
@@ -149,7 +163,9 @@ impl Source for Jobs {
         self.start_worker();
         let plan = self.perf.lock().cgroup_plan();
         let others = Some((plan, self.gpu.lock().health().state));
-        if std::mem::replace(&mut self.others, others) != self.others && self.book.lock().job_count() > 0 {
+        if std::mem::replace(&mut self.others, others) != self.others
+            && self.book.lock().job_count() > 0
+        {
             self.tell_worker();
         }
         (self.is_on && self.worker.is_none()).then(|| now + RETRY)

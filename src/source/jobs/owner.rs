@@ -93,7 +93,9 @@ impl Names {
 
     /// A question that is still open stays, so that a dead service is not asked it again.
     pub fn retain(&mut self, is_needed: impl Fn(u32) -> bool) {
-        self.answers.lock().retain(|&uid, answer| matches!(answer, Answer::Awaited) || is_needed(uid));
+        self.answers
+            .lock()
+            .retain(|&uid, answer| matches!(answer, Answer::Awaited) || is_needed(uid));
     }
 
     fn start(&self) -> Option<Sender<u32>> {

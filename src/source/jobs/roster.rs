@@ -5,13 +5,13 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
+use super::cgroup;
 use super::job::Facts;
 use super::ledger::JobId;
 use super::owner::{self, Names};
 use super::scan::Found;
 use super::settings::MAX_JOBS;
 use super::watch::{self, Watches};
-use super::cgroup;
 use crate::ids::stable_hash;
 use crate::sysroot::Sysroot;
 use crate::text::printable;
@@ -44,7 +44,8 @@ impl Roster {
         let mut new = Vec::new();
         for job in found {
             let ids = job.folders.iter().filter_map(|folder| known.get(&folder.identity));
-            let same = ids.copied().find(|id| before.get(id).is_some_and(|e| e.found.name == job.name));
+            let same =
+                ids.copied().find(|id| before.get(id).is_some_and(|e| e.found.name == job.name));
             match same.and_then(|id| before.remove_entry(&id)) {
                 Some((id, entry)) => drop(self.entries.insert(id, Entry { found: job, ..entry })),
                 None => new.push(job),
@@ -76,7 +77,12 @@ impl Roster {
     }
 
     /// Reads each job's cpuset, and its owner until that is certain. Gives the first problem.
-    pub fn inspect(&mut self, sysroot: &Sysroot, watches: &mut Watches, now: Instant) -> Option<String> {
+    pub fn inspect(
+        &mut self,
+        sysroot: &Sysroot,
+        watches: &mut Watches,
+        now: Instant,
+    ) -> Option<String> {
         let mut problem = None;
         for entry in self.entries.values_mut() {
             problem = problem.or(entry.inspect(sysroot, watches, now).err());
@@ -109,7 +115,12 @@ impl Roster {
 }
 
 impl Entry {
-    fn inspect(&mut self, sysroot: &Sysroot, watches: &mut Watches, now: Instant) -> Result<(), String> {
+    fn inspect(
+        &mut self,
+        sysroot: &Sysroot,
+        watches: &mut Watches,
+        now: Instant,
+    ) -> Result<(), String> {
         for folder in &self.found.folders {
             watches.add(&folder.path, watch::ENTRIES | watch::WRITES, None);
         }
@@ -119,7 +130,8 @@ impl Entry {
         if self.facts.uid.is_none_or(|uid| uid == 0) {
             let uid = owner::by_cgroup(&self.found).or_else(|| {
                 let uid = owner::by_processes(&self.found, sysroot);
-                self.only_root_since = (uid == Some(0)).then(|| self.only_root_since.unwrap_or(now));
+                self.only_root_since =
+                    (uid == Some(0)).then(|| self.only_root_since.unwrap_or(now));
                 uid.filter(|_| self.only_root_since.is_none_or(|since| now >= since + LAUNCH_TIME))
             });
             self.facts.uid = uid.or(self.facts.uid);

@@ -33,10 +33,12 @@ impl Seats {
     pub fn assign(&mut self, roster: &mut Roster, limit: usize) {
         if std::mem::replace(&mut self.limit, limit) != limit {
             let mut room = 0..limit;
-            self.by_job.retain(|_, seat| !matches!(seat, Seat::Refused(_)) && room.next().is_some());
+            self.by_job
+                .retain(|_, seat| !matches!(seat, Seat::Refused(_)) && room.next().is_some());
         }
         self.by_job.retain(|id, _| roster.entries.contains_key(id));
-        let mut taken = self.by_job.values().filter(|seat| !matches!(seat, Seat::Refused(_))).count();
+        let mut taken =
+            self.by_job.values().filter(|seat| !matches!(seat, Seat::Refused(_))).count();
         for (&id, entry) in &mut roster.entries {
             let admit = || {
                 if taken >= limit {
@@ -45,8 +47,8 @@ impl Seats {
                 taken += 1;
                 Seat::Promised
             };
-            entry.facts.is_exact =
-                limit > 0 && !matches!(self.by_job.entry(id).or_insert_with(admit), Seat::Refused(_));
+            entry.facts.is_exact = limit > 0
+                && !matches!(self.by_job.entry(id).or_insert_with(admit), Seat::Refused(_));
         }
     }
 
@@ -61,14 +63,23 @@ impl Seats {
     }
 
     /// Opens a job's counters, switched off. This can take many milliseconds.
-    pub fn open(&mut self, id: JobId, entry: &Entry, plan: &CgroupPlan, sysroot: &Sysroot) -> Option<Exact> {
+    pub fn open(
+        &mut self,
+        id: JobId,
+        entry: &Entry,
+        plan: &CgroupPlan,
+        sysroot: &Sysroot,
+    ) -> Option<Exact> {
         let (mut counters, cpus) = (CgroupCounters::default(), &entry.facts.cpus);
         let opened = match cgroup::open_for_perf(&entry.found, sysroot) {
             Err(_) if Instant::now() < entry.appeared + FOLDER_PATIENCE => return None,
             folder => folder.and_then(|folder| counters.open(plan, folder.as_fd(), cpus.as_ref())),
         };
         let is_open = opened.is_ok();
-        self.by_job.insert(id, opened.map_or_else(Seat::Refused, |()| Seat::Open(plan.clone(), cpus.clone())));
+        self.by_job.insert(
+            id,
+            opened.map_or_else(Seat::Refused, |()| Seat::Open(plan.clone(), cpus.clone())),
+        );
         is_open.then(|| Exact::new(counters))
     }
 

@@ -113,7 +113,8 @@ impl Worker {
 
             // However fast cgroups change, scanning takes a tenth of the time at most, until
             // that would keep a job out of sight for most of a second.
-            let cost = (scan_time * 10).clamp(Duration::from_millis(10), Duration::from_millis(500));
+            let cost =
+                (scan_time * 10).clamp(Duration::from_millis(10), Duration::from_millis(500));
             passes.spend(now, cost);
             std::thread::sleep(passes.ready_at(now).saturating_duration_since(Instant::now()));
             let deadline = if has_gpus { next_scan.min(now + GPU_INTERVAL) } else { next_scan };
@@ -123,7 +124,8 @@ impl Worker {
 
     fn rescan_wait(&self, follow_up: Duration, now: Instant) -> Duration {
         let mut entries = self.roster.entries.values();
-        let lacks_user = entries.any(|entry| entry.facts.uid.is_none() && now < entry.appeared + YOUTH);
+        let lacks_user =
+            entries.any(|entry| entry.facts.uid.is_none() && now < entry.appeared + YOUTH);
         match (self.roster.entries.is_empty(), self.is_in_doubt || lacks_user) {
             (true, false) => RESCAN_WITHOUT_JOBS,
             (true, true) => RESCAN_IN_DOUBT,
@@ -178,7 +180,9 @@ impl Worker {
             if start.elapsed() > OPENING_SLICE {
                 return true;
             }
-            if let Some(exact) = self.seats.open(id, &self.roster.entries[&id], &plan, &self.sysroot) {
+            if let Some(exact) =
+                self.seats.open(id, &self.roster.entries[&id], &plan, &self.sysroot)
+            {
                 let spent = self.book.lock().set_exact(id, Some(exact));
                 drop(spent);
             }

@@ -1,0 +1,136 @@
+"""Real cgroups with a name of their own, and workloads of a known size to put in them."""
+
+import os
+import secrets
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from harness import wait_for
+
+MOUNTS = Path("/sys/fs/cgroup")
+WORKLOAD = """
+import mmap, os, sys
+os.setuid(int(sys.argv[1]))
+for line in sys.stdin:
+    if pages := int(line):
+        with mmap.mmap(-1, pages * mmap.PAGESIZE, mmap.MAP_PRIVATE) as memory:
+            memory.madvise(mmap.MADV_NOHUGEPAGE)
+            for page in range(pages):
+                memory[page * mmap.PAGESIZE] = 1
+    print(flush=True)
+"""
+
+
+def v1(controller: str) -> Path | None:
+    return MOUNTS / controller if (MOUNTS / controller / "tasks").exists() else None
+
+
+def v2() -> Path | None:
+    mounts = (MOUNTS, MOUNTS / "unified")
+    return next((mount for mount in mounts if (mount / "cgroup.controllers").exists()), None)
+
+
+def cpuset_hierarchy() -> Path | None:
+    root = v2()
+    if root and "cpuset" in (root / "cgroup.subtree_control").read_text().split():
+        return root
+    return v1("cpuset")
+
+
+def make(folder: Path, cpus: object = None) -> None:
+    """Makes a cgroup. A v1 cpuset gets its parent's CPUs unless `cpus` names some."""
+    folder.mkdir()
+    if (folder / "cpuset.effective_cpus").exists():
+        (folder / "cpuset.mems").write_text((folder.parent / "cpuset.mems").read_text())
+        cpus = (folder.parent / "cpuset.cpus").read_text() if cpus is None else cpus
+    if cpus is not None and (folder / "cpuset.cpus").exists():
+        (folder / "cpuset.cpus").write_text(str(cpus))
+
+
+def remove(top: Path) -> None:
+    """Removes a cgroup that `make` made, with the cgroups and processes in it."""
+
+    def is_gone() -> bool:
+        for folder, _, _ in os.walk(top, topdown=False):
+            with suppress(OSError):
+                for pid in Path(folder, "cgroup.procs").read_text().split():
+                    os.kill(int(pid), signal.SIGKILL)
+                os.rmdir(folder)
+        return not top.exists()
+
+    wait_for(is_gone, f"{top} to go")
+
+
+class Workload:
+    """A process that sleeps until it is told to cause page faults."""
+
+    def __init__(self, uid: int = 0) -> None:
+        command = [sys.executable, "-c", WORKLOAD, str(uid)]
+        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        self.pid = self.process.pid
+        self.fault(1)
+
+    def fault(self, pages: int) -> None:
+        assert self.process.stdin and self.process.stdout
+        self.process.stdin.write(b"%d\n" % pages)
+        self.process.stdin.flush()
+        assert self.process.stdout.readline() == b"\n"
+
+    def stop(self) -> None:
+        self.process.kill()
+        self.process.communicate()
+
+
+class Batch:
+    """Jobs as a scheduler makes them: in the hierarchies of both cpuset and perf_event."""
+
+    def __init__(self) -> None:
+        name = f"hwperf-test-{secrets.token_hex(4)}"
+        hierarchies = dict.fromkeys([cpuset_hierarchy(), v1("perf_event") or v2()])
+        self.tops = [hierarchy / name for hierarchy in hierarchies if hierarchy]
+        self.workloads: list[Workload] = []
+
+    def __enter__(self) -> "Batch":
+        for top in self.tops:
+            make(top)
+            if (top / "cpuset.cpus.effective").exists():
+                (top / "cgroup.subtree_control").write_text("+cpuset")
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for workload in self.workloads:
+            workload.stop()
+        for top in self.tops:
+            remove(top)
+
+    def config(self, extra: str = "") -> str:
+        return f'[jobs]\ncgroups = ["{self.tops[0]}/job_*"]\n{extra}\n'
+
+    def add(self, name: str, cpus: object = None) -> None:
+        for top in self.tops:
+            make(top / name, cpus)
+
+    def set_cpus(self, name: str, cpus: object) -> None:
+        (self.tops[0] / name / "cpuset.cpus").write_text(str(cpus))
+
+    def run(self, name: str, uid: int = 0) -> Workload:
+        self.workloads.append(workload := Workload(uid))
+        for top in self.tops:
+            (top / name / "cgroup.procs").write_text(str(workload.pid))
+        return workload
+
+    def end(self, name: str) -> None:
+        for top in self.tops:
+            remove(top / name)
+
+
+def fake_job(folder: Path, cpus: object = 0, pids: tuple[int, ...] = ()) -> Path:
+    """A plain folder that reads as a job's cgroup, for tests that need no kernel behind it."""
+    draft = folder.parent / ".draft"
+    draft.mkdir(parents=True)
+    (draft / "cpuset.cpus.effective").write_text(f"{cpus}\n")
+    (draft / "cgroup.procs").write_text("".join(f"{pid}\n" for pid in pids))
+    return draft.rename(folder)
