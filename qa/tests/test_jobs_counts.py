@@ -240,7 +240,7 @@ def test_a_thousand_short_jobs_leave_nothing_behind(pmcd, batch):
     assert heap_kib() - warm < 200
 
 
-def test_an_archive_of_jobs_is_sound_and_has_their_labels(pmcd, batch):
+def test_an_archive_of_jobs_is_sound_and_names_them(pmcd, batch):
     pmcd.start(PERF + batch.config())
     with pmcd.logger("hwperf.job") as archive:
         for _ in range(2):
@@ -252,4 +252,7 @@ def test_an_archive_of_jobs_is_sound_and_has_their_labels(pmcd, batch):
             batch.end("job_7")
     checked = pmcd.run("pmlogcheck", "-w", archive)
     assert checked.stdout + checked.stderr == ""
-    assert '"user":"nobody"' in pmcd.run("pmdumplog", "-e", archive).stdout
+    dump = pmcd.run("pmdumplog", "-em", archive).stdout
+    assert '"jobid":"7"' in dump
+    # A job that is run again is another instance, so that no counter falls.
+    assert len(set(re.findall(r'\[(\d+) or "job_7"\] value "nobody"', dump))) == 2

@@ -33,7 +33,7 @@ SlurmdLogFile={dir}/slurmd.log
 MailProg=/bin/true
 MpiDefault=none
 ProctrackType=proctrack/cgroup
-TaskPlugin={tasks}
+TaskPlugin=task/cgroup
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
 SchedulerParameters=batch_sched_delay=0
@@ -57,6 +57,7 @@ MOUNT = {
 BOOT = """
 hostname localhost
 ip link set lo up
+ip address add 127.0.0.2/8 dev lo  # glibc resolves nothing where 127.0.0.1 is all there is
 mount -t tmpfs -o mode=755 none /run
 mount --bind {dir}/bin /usr/local/bin
 mount --bind {dir}/pcp.conf /etc/pcp.conf
@@ -73,7 +74,7 @@ wait
 
 class Cluster:
     def __init__(self, pmcd, version, tops):
-        self.dir, self.version = pmcd.dir / "slurm", version
+        self.dir = pmcd.dir / "slurm"
         for folder in "bin", "state", "spool", "work":
             (self.dir / folder).mkdir(parents=True)
         os.chown(self.dir / "work", NOBODY, NOBODY)
@@ -84,10 +85,8 @@ class Cluster:
         for name, folder in ("PMDAS", "pmdas"), ("SYSCONF", "etc"):
             settings = re.sub(f"(?m)^(PCP_{name}_DIR)=.*", rf"\1={pmcd.dir}/{folder}", settings)
         (self.dir / "pcp.conf").write_text(settings)
-        # Slurm's v2 task plugin needs controllers that a mixed machine keeps in v1.
-        tasks = "task/cgroup" if version == "v1" else "task/none"
         node = re.search("CPUs=.*ThreadsPerCore=[0-9]+", run("slurmd", "-C").stdout)[0]
-        conf = SLURM_CONF.format(dir=self.dir, repo=REPO, tasks=tasks, node=node)
+        conf = SLURM_CONF.format(dir=self.dir, repo=REPO, node=node)
         (self.dir / "slurm.conf").write_text(conf)
         cgroup_conf = f"CgroupPlugin=cgroup/{version}\nConstrainCores=yes\nIgnoreSystemd=yes\n"
         (self.dir / "cgroup.conf").write_text(cgroup_conf)
@@ -118,12 +117,13 @@ class Cluster:
         return self.as_user("sinfo", "-h", "-o", "%T", check=False).stdout == "idle\n"
 
 
-@pytest.fixture(params=["v1", "v2"])
-def cluster(request, pmcd, root):
-    version = request.param
+@pytest.fixture
+def cluster(pmcd, root):
+    # Slurm refuses v2 on a machine that also has v1.
+    version = "v1" if cgroups.v1("cpuset") else "v2"
     mounts = [cgroups.v1("cpuset"), cgroups.v1("freezer")] if version == "v1" else [cgroups.v2()]
     if not all(mounts):
-        pytest.skip(f"this machine has no cgroup {version}")
+        pytest.skip("needs cgroup v2, or v1 with cpuset and freezer")
     name = f"hwperf-test-{secrets.token_hex(4)}"
     tops = [mount / name for mount in mounts]
     slurm = None
