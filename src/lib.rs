@@ -6,6 +6,8 @@ mod bell;
 mod budget;
 mod cli;
 mod config;
+#[cfg(fuzzing)]
+pub mod fuzz;
 mod ids;
 mod lock;
 mod metric;

@@ -171,8 +171,14 @@ def test_the_config_may_come_late_and_behind_a_link(pmcd):
 
 
 def test_sighup_reloads(pmcd):
-    os.kill(pmcd.start().agent_pid(), signal.SIGHUP)
+    os.kill(pmcd.start(None).agent_pid(), signal.SIGHUP)
     wait_for(lambda: pmcd.value("hwperf.config.loads") == 2, "the reload")
+
+
+def test_a_deleted_config_is_not_taken_for_an_empty_one(pmcd):
+    pmcd.start(events("clock")).config.unlink()
+    assert "No such file" in wait_for(lambda: pmcd.value("hwperf.config.error"), "the error")
+    assert pmcd.has("hwperf.event.clock.value")
 
 
 def test_an_oversized_config_is_refused(tmp_path):

@@ -18,6 +18,7 @@ use crate::source::State;
 /// At most 50 passes a second in the long run, whoever rings.
 const PASS_COST: Duration = Duration::from_millis(20);
 const RETRY: Duration = Duration::from_secs(5);
+const LONGEST_RETRY: Duration = Duration::from_secs(60);
 
 pub struct Keeper {
     pub vitals: Vitals,
@@ -32,6 +33,7 @@ impl Keeper {
     pub fn apply(&mut self, loaded: Result<Config, String>) {
         match loaded {
             Ok(config) => {
+                self.file.require_if_present();
                 self.lock.set_paths(config.lockfiles());
                 self.watch.set_companions(config.companions());
                 self.vitals.sources.configure(&config);
@@ -55,13 +57,14 @@ impl Keeper {
         let mut logged = Status::default();
         let mut written = None;
         // The error may be a passing one, such as a lack of descriptors.
-        let mut retry_config_at = None;
+        let (mut retry_config_at, mut config_wait) = (None, RETRY);
         while !sys::is_stop_requested() {
             let now = Instant::now();
             let is_retry_due = retry_config_at.is_some_and(|due| now >= due);
             if self.watch.has_changed() | sys::take_reload_request() | is_retry_due {
-                let loaded = self.file.reload();
-                retry_config_at = loaded.is_err().then_some(now + RETRY);
+                let loaded = self.file.load_trusted();
+                config_wait = if is_retry_due { LONGEST_RETRY.min(config_wait * 2) } else { RETRY };
+                retry_config_at = loaded.is_err().then_some(now + config_wait);
                 self.apply(loaded);
                 sys::release_free_memory();
             }

@@ -126,9 +126,9 @@ impl ConfigFile {
         }
     }
 
-    /// As [`Self::load_trusted`], but a file that has gone is an error, not an empty config.
-    pub fn reload(&self) -> Result<Config, String> {
-        Self { path: self.path.clone(), required: true }.load_trusted()
+    /// From now on, a file that goes missing is an error and not an empty config.
+    pub fn require_if_present(&mut self) {
+        self.required |= self.path.exists();
     }
 
     fn describe(&self, error: &io::Error) -> String {

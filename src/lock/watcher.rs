@@ -331,7 +331,11 @@ impl Running {
         let is_stale = interest != Interest::Idle && !self.scan.has_seen(self.last_change);
         let scan_due = match self.scan.answered_as_of {
             Some(last) if !is_stale && !Kind::ALL.into_iter().any(awaits_scan) => {
-                last + pace::SCAN.interval(interest, quiet)
+                // Under an fcntl lock the table only names holders, and a job wants to be left alone.
+                let is_flocked = self.table.as_ref().is_ok_and(|table| table.flocked);
+                let is_settled = interest == Interest::Held && !is_flocked && quiet > RECOUNT_AFTER;
+                last + pace::SCAN
+                    .interval(if is_settled { Interest::Idle } else { interest }, quiet)
             }
             _ => now,
         };

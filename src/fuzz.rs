@@ -1,0 +1,20 @@
+//! The parsers that `qa/fuzz` drives. Each entry point asserts its own invariants.
+
+use crate::source::{jetson, perf};
+
+pub type Parser = fn(&[u8]);
+
+/// The parsers of one fuzz target.
+pub fn target(name: &str) -> Option<&'static [Parser]> {
+    Some(match name {
+        "event-syntax" => &[perf::fuzz_syntax],
+        "sysfs-format" => &[perf::fuzz_format],
+        "cpu-list" => &[perf::fuzz_cpu_list],
+        "perfevent-conf" => &[perf::fuzz_conf],
+        "jetson-tables" => &[jetson::fuzz::board_files, jetson::fuzz::process_tables],
+        "trace-records" => &[jetson::fuzz::context_records, jetson::fuzz::job_records],
+        "admin-files" => &[crate::config::fuzz],
+        "system-text" => &[crate::ids::fuzz, crate::lock::procfs::fuzz],
+        _ => return None,
+    })
+}
