@@ -53,7 +53,7 @@ def rival(name: str, counters: int) -> Iterator[Rival]:
             lockfile.parent.mkdir(parents=True)
             names = [f"perf::{spelling(number)}" for number in events]
             lockfile.with_name("perfevent.conf").write_text("\n".join(["[perf]", *names, ""]))
-            installed = run("pmconfig", "PCP_PMDAS_DIR").stdout.strip().partition("=")[2]
+            installed = run("sh", "-c", '. /etc/pcp.env; printf %s "$PCP_PMDAS_DIR"').stdout
             add_agent(pmcd, "perfevent", 127, f"{installed}/perfevent/{C_AGENT} -d 127")
             metrics = [f"perfevent.hwcounters.{re.sub('[:-]', '_', n)}.value" for n in names]
         pmcd.start(hwperf_config(len(events) if name == HWPERF else 0))
