@@ -1,5 +1,6 @@
 """The .deb, in a throw-away root, and the .rpm."""
 
+import os
 import shutil
 from pathlib import Path
 
@@ -14,7 +15,8 @@ pytestmark = pytest.mark.skipif(
 
 
 def build(folder, *options):
-    return run(REPO / "packaging/build", "--from", BIN, "--out", folder, *options, timeout=600)
+    quick = os.environ | {"DPKG_DEB_COMPRESSOR_LEVEL": "0"}
+    run(REPO / "packaging/build", "--from", BIN, "--out", folder, *options, env=quick, timeout=600)
 
 
 @pytest.fixture(scope="module")

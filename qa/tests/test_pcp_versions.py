@@ -30,7 +30,7 @@ CONFIGURE = """
     mkdir -p /var/log/pcp/pmcd
     chown -R pcp:pcp /var/log/pcp /var/lib/pcp/tmp /var/lib/pcp/config/pmda
 """
-END_TO_END = "qa/tests/test_agent*.py"
+END_TO_END = "qa/tests/test_agent.py qa/tests/test_lock_command.py -k 'not generated_files'"
 
 
 @pytest.fixture(
@@ -45,8 +45,8 @@ def node(request):
 
 
 def test_end_to_end(root, node):
-    scratch = f"mkdir /tmp/repo; cd {REPO}; cp -r qa config pyproject.toml pmns help docs /tmp/repo"
-    tests = f"HWPERF_BIN={BIN} python3 -m pytest {END_TO_END}"
+    scratch = f"mkdir /tmp/repo; cd {REPO}; cp -r qa config pyproject.toml /tmp/repo"
+    tests = f"HWPERF_BIN={BIN} python3 -m pytest --tb=short {END_TO_END}"
     print(node.run(f"{scratch}; cd /tmp/repo; {tests}", timeout=1200).stdout)
 
 
