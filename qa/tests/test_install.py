@@ -1,11 +1,12 @@
 """Install and Remove, for real: against the machine's own PCP, in a throw-away copy of its root."""
 
 import os
+import shutil
 from pathlib import Path
 
 import pytest
 
-from harness import BIN, REPO, sandbox
+from harness import BIN, REPO, run, sandbox
 from harness.node import CONFIG, PMDA, STATE, SWITCHES, Node, drop_ins
 
 INSTALL = f"{REPO}/Install --from {BIN}"
@@ -16,6 +17,10 @@ DYNAMIC_EVENT = "[dynamic]\nsoftware.context-switches\n"
 pytestmark = pytest.mark.skipif(
     not sandbox.available() or Path(PMDA).exists(),
     reason="needs root, namespaces, and a machine on which hwperf is not installed",
+)
+compiles = pytest.mark.skipif(
+    not os.environ.get("HWPERF_TEST_BUILD"),
+    reason="compiles the last commit from nothing; set HWPERF_TEST_BUILD=1",
 )
 
 
@@ -160,40 +165,40 @@ def test_switch_from_the_perfevent_agent_and_back(node):
     node.wait_for_values(metric)
 
 
-@pytest.mark.skipif(not os.environ.get("HWPERF_TEST_BUILD"), reason="set HWPERF_TEST_BUILD=1")
-class TestFromSource:
-    """These compile the last commit from nothing, which takes minutes."""
+@compiles
+def test_install_builds_a_clean_clone_as_its_owner(node):
+    cargo = Path(os.environ.get("CARGO_HOME", Path.home() / ".cargo"))
+    rustup = Path(os.environ.get("RUSTUP_HOME", Path.home() / ".rustup"))
+    node.write(CONFIG, SWITCHES)
+    # As under sudo: Rust is the user's, and not on root's PATH.
+    node.run(
+        f"""
+        chmod o+x {Path.home()}; useradd -m builder; mkdir ~builder/.cargo
+        cp -r {cargo}/registry ~builder/.cargo
+        ln -s {Path(shutil.which("cargo")).parent} ~builder/.cargo/bin
+        git config --global safe.directory '*'; git clone -q file://{REPO} ~builder/clone
+        chown -R builder ~builder
+        export RUSTUP_HOME={rustup} CARGO_NET_OFFLINE=true
+        export CARGO_PROFILE_RELEASE_{{LTO=off,OPT_LEVEL=0,CODEGEN_UNITS=16}}
+        ~builder/clone/Install
+        """,
+        timeout=1800,
+    )
+    assert node.output(f"find ~builder -user root; find {PMDA} ! -user root") == ""
+    node.run("rm -r ~builder")
+    node.wait_for_values("hwperf.event.switches.value")
 
-    @pytest.fixture
-    def node(self):
-        cargo = Path(os.environ.get("CARGO_HOME", Path.home() / ".cargo"))
-        rustup = Path(os.environ.get("RUSTUP_HOME", Path.home() / ".rustup"))
-        with Node() as machine:
-            machine.write(CONFIG, SWITCHES)
-            machine.write(
-                "/run/rust",
-                f"export PATH={cargo}/bin:$PATH CARGO_HOME={cargo} RUSTUP_HOME={rustup}\n"
-                "export CARGO_NET_OFFLINE=true CARGO_PROFILE_RELEASE_LTO=off\n"
-                "export CARGO_PROFILE_RELEASE_OPT_LEVEL=0 CARGO_PROFILE_RELEASE_CODEGEN_UNITS=16\n",
-            )
-            machine.run(f"git -c safe.directory='*' clone -q {REPO} /tmp/clone")
-            yield machine
 
-    def test_install_builds_a_clean_clone(self, node):
-        node.run(". /run/rust; /tmp/clone/Install; rm -r /tmp/clone", timeout=1800)
+@compiles
+def test_cargo_install_gives_a_whole_agent(tmp_path):
+    run("git", "clone", "-q", REPO, tmp_path / "clone")
+    source = ["--git", f"file://{tmp_path}/clone", "hwperf"]
+    run("cargo", "install", "--locked", "--debug", "--root", tmp_path, *source, timeout=1800)
+    shutil.rmtree(tmp_path / "clone")
+    run(tmp_path / "bin/hwperf", "setup", tmp_path / "new-dir")
+    shutil.rmtree(tmp_path / "bin")
+    with Node(tmp_path) as node:
+        node.write(CONFIG, SWITCHES)
+        node.run(f"{tmp_path}/new-dir/Install; umount {tmp_path}")
         node.wait_for_values("hwperf.event.switches.value")
-
-    def test_cargo_install_gives_a_whole_agent(self, node):
-        install = "cargo install --locked --root /tmp/cargo --git file:///tmp/clone hwperf"
-        # Offline, cargo would not even read a local URL; all crates are at hand in any case.
-        node.run(
-            f". /run/rust; cd /tmp/clone; cargo vendor -q /tmp/crates >/dev/null; cd /; "
-            f"CARGO_NET_OFFLINE=false {install} "
-            "--config 'source.crates-io.replace-with=\"local\"' "
-            "--config 'source.local.directory=\"/tmp/crates\"'",
-            timeout=1800,
-        )
-        node.run("rm -r /tmp/clone; /tmp/cargo/bin/hwperf setup; rm -r /tmp/cargo")
-        node.run(f"{PMDA}/Install")
-        node.wait_for_values("hwperf.event.switches.value")
-        assert node.succeeds("hwperf status")
+        node.run(f"hwperf status; cat {' '.join(drop_ins())}")
