@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from harness import AGENT, REPO, TOOL, run
+from harness import AGENT, TOOL, run
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +51,7 @@ def test_man_pages_are_well_formed(share):
         assert run("groff", "-man", "-t", "-ww", "-z", "-Kutf8", page).stderr == ""
 
 
-def test_man_pages_cover_every_flag_and_key(share):
+def test_man_pages_cover_every_flag(share):
     assert {"lock", "status", "check", "list", "sample", "setup"} <= subcommands()
     sections = dict(re.findall(r"^HWPERF (\w+)\n((?:\n| .*\n)+)", manual(share, "hwperf.1"), re.M))
     for name in subcommands():
@@ -59,10 +59,21 @@ def test_man_pages_cover_every_flag_and_key(share):
 
     assert {flag for flag in flags(AGENT) if flag not in manual(share, "pmdahwperf.1")} == set()
 
+
+def test_config_man_page_has_each_section_and_key_that_the_parser_takes(share, tmp_path):
+    def keys_of(section):
+        """The parser lists them when it meets one that is like none."""
+        (tmp_path / "a.toml").write_text(f"[{section}]\nzzzzzz = 1" if section else "zzzzzz = 1")
+        error = run(TOOL, "check", "-c", tmp_path / "a.toml", check=False).stderr
+        return set(re.findall(r"`(\w+)`", error.partition("; expected ")[2]))
+
     page = manual(share, "hwperf.toml.5")
-    keys = re.findall(r"^#? ?([a-z_]+) *= ", (REPO / "config/hwperf.toml").read_text(), re.M)
-    assert len(keys) > 10
-    assert {key for key in keys if not re.search(rf"\b{key} = ", page)} == set()
+    sections = dict(re.findall(r"^\[([\w.]+)\]\n((?:\n| .*\n)+)", page, re.MULTILINE))
+    assert keys_of("") == {name for name in sections if "." not in name}
+    for name in sections.keys() - {"perf.events"}:
+        described = set(re.findall(r"^ +(\w+) = ", sections[name], re.MULTILINE))
+        tables = {full.split(".")[1] for full in sections if full.startswith(f"{name}.")}
+        assert keys_of(name) == described | tables
 
 
 def test_bash_and_fish_complete_and_zsh_loads(share):
