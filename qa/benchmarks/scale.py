@@ -1,6 +1,6 @@
 """How the agent's cost grows with the node, on a simulated one with 12 events on each CPU.
 
-The simulated kernel answers at once, so the times are the agent's own work, without interrupts.
+The times include the simulated kernel's work, which is about a third, but no interrupts.
 """
 
 import re
