@@ -18,6 +18,7 @@ pub fn target(name: &str) -> Option<&'static [Parser]> {
         }
         "system-text" => &[
             crate::ids::fuzz,
+            crate::agent::names::fuzz,
             crate::lock::procfs::fuzz,
             gpu::inventory::fuzz,
             gpu::processes::fuzz,

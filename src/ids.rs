@@ -5,8 +5,8 @@
 //! even while it is out of the config.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::{self, File};
-use std::io::{self, Write};
+use std::fs;
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -139,21 +139,8 @@ impl IdMap {
             table.unsaved = false;
             (file, table.render())
         };
-        replace(&file, &text).map_err(|error| {
-            self.0.lock().unsaved = true;
-            io::Error::new(error.kind(), format!("{}: {error}", file.display()))
-        })
+        crate::state::replace(&file, &text).inspect_err(|_| self.0.lock().unsaved = true)
     }
-}
-
-fn replace(file: &Path, text: &str) -> io::Result<()> {
-    let draft = file.with_extension("new");
-    // A draft left by a crash may belong to another user.
-    fs::remove_file(&draft).ok();
-    let mut out = File::create_new(&draft)?;
-    out.write_all(text.as_bytes())?;
-    out.sync_all()?;
-    fs::rename(draft, file)
 }
 
 impl Table {

@@ -13,6 +13,7 @@ mod lock;
 mod metric;
 mod pcp;
 mod source;
+mod state;
 mod sysroot;
 mod text;
 mod trust;

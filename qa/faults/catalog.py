@@ -76,7 +76,7 @@ def killed_agent(site: Site, choose: Random) -> Iterator[None]:
         # Aims at the moment of a reload.
         os.kill(site.pmcd.agent_pid(), signal.SIGHUP)
         time.sleep(choose.uniform(0, 0.005))
-    site.restart_agent()
+    site.pmcd.restart_agent()
     yield
 
 

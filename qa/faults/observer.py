@@ -45,7 +45,8 @@ class Observer:
             is_lasting = not any(part in name for part in TRANSIENT)
             if is_lasting and indom != cpmapi.PM_INDOM_NULL and indom not in indoms:
                 indoms.add(indom)
-                for instance, title in self.context.pmGetInDomDict(about).items():
+                instances, titles = self.context.pmGetInDom(about)
+                for instance, title in zip(instances or [], titles or [], strict=True):
                     self.same_as_ever(f"instance {title} of domain {indom:#x}", instance)
 
     def fetch(self) -> None:

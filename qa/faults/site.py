@@ -1,7 +1,5 @@
 """The node under test: real perf events, simulated GPUs and a Jetson's files, under one pmcd."""
 
-import os
-import signal
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -32,19 +30,6 @@ class Site:
         entries = "".join(f'e{n} = "{EVENTS[n % len(EVENTS)]}"\n' for n in events)
         perf = f'[perf]\nmin_interval = "0s"\n[perf.events]\nclock = "cpu-clock"\n{entries}'
         return perf + self.world.config("unix", interval)
-
-    def restart_agent(self) -> None:
-        """pmcd restarts a dead agent by itself only once a minute, but at once on SIGHUP."""
-
-        def is_back() -> bool:
-            assert self.pmcd.process
-            self.pmcd.process.send_signal(signal.SIGHUP)
-            return self.pmcd.answers()
-
-        pid = self.pmcd.agent_pid()
-        os.kill(pid, signal.SIGKILL)
-        wait_for(lambda: self.pmcd.answers() is False or self.pmcd.agent_pid() != pid, "its death")
-        wait_for(is_back, "pmcd to restart the agent")
 
     def await_counting(self) -> None:
         try:

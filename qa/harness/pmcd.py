@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 import shutil
+import signal
 import subprocess
 import tempfile
 import time
@@ -80,6 +81,24 @@ class Pmcd:
             self.process.terminate()
             self.process.wait(30)
             self.process = None
+
+    def restart_agent(self) -> None:
+        """Kills the agent. pmcd restarts one by itself once a minute, but at once on SIGHUP."""
+
+        def is_back() -> bool:
+            assert self.process
+            self.process.send_signal(signal.SIGHUP)
+            return self.answers()
+
+        pid = self.agent_pid()
+        os.kill(pid, signal.SIGKILL)
+        wait_for(
+            lambda: (
+                f"value {pid}\n" not in self.run("pminfo", "-f", "hwperf.pid", check=False).stdout
+            ),
+            "its death",
+        )
+        wait_for(is_back, "pmcd to restart the agent")
 
     def stop(self) -> None:
         self.halt()
@@ -178,7 +197,7 @@ class Pmcd:
             time.sleep(0.3)
             yield archive
             if process.poll() is not None:
-                raise RuntimeError(f"pmlogger ended early:\n{log.read_text()}")
+                raise RuntimeError(f"pmlogger ended early:\n{log.read_text()[-1000:]}")
         finally:
             process.terminate()
             process.wait(30)

@@ -55,6 +55,11 @@ def test_names_and_ids_lead_to_each_other(pmcd):
     assert pmcd.pminfo(pmid).startswith("hwperf.event.clock.value")
     assert not pmcd.has("hwperf.event.cloc")
 
+    # A logger may still be looking the metric up by id when it leaves the config.
+    reload(pmcd, events("other"))
+    assert not pmcd.has("hwperf.event.clock.value")
+    assert pmcd.pminfo(pmid).startswith("hwperf.event.clock.value")
+
 
 def test_a_client_gets_only_the_instances_it_asks_for(pmcd):
     pmcd.start()
@@ -91,6 +96,19 @@ def test_a_running_logger_follows_config_edits(pmcd, root):
     for name in "first", "added":
         output = run("pmval", "-U", archive, "-r", f"hwperf.event.{name}.value").stdout
         assert re.search(r"No values available\n\n.*cpu0.*\n[\d:.]+ +\d+", output), output
+
+
+@pytest.mark.parametrize("next_config", [events("other"), "[broken"])
+def test_a_logger_survives_a_restart_without_its_metrics(pmcd, next_config):
+    pmcd.start(events("gone"))
+    with pmcd.logger("hwperf.event", "hwperf.pid") as archive:
+        wait_for(lambda: "gone" in (pmcd.state_dir / "names").read_text(), "the stored names")
+        pmcd.write_config(next_config)
+        pmcd.restart_agent()
+        log = archive.with_name("logger.log")
+        wait_for(lambda: "Validating metrics" in log.read_text(), "pmlogger to notice")
+        time.sleep(0.5)
+    assert not pmcd.has("hwperf.event.gone.value")
 
 
 def test_identifiers_survive_edits_restarts_and_lost_state(pmcd):

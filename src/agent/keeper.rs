@@ -4,6 +4,7 @@
 use std::os::unix::fs::FileExt;
 use std::time::{Duration, Instant};
 
+use super::names::Names;
 use super::status::Status;
 use super::sys;
 use super::vitals::Vitals;
@@ -24,6 +25,7 @@ pub struct Keeper {
     pub vitals: Vitals,
     pub lock: Control,
     pub ids: IdMap,
+    pub names: Names,
     pub bell: Bell,
     pub file: ConfigFile,
     pub watch: Watch,
@@ -69,7 +71,12 @@ impl Keeper {
                 sys::release_free_memory();
             }
             let tick = self.vitals.sources.tick();
-            let unsaved = self.ids.save().inspect_err(|error| log::warn!("{error}")).is_err();
+            let unsaved = self
+                .ids
+                .save()
+                .and(self.names.save())
+                .inspect_err(|error| log::warn!("{error}"))
+                .is_err();
             let status = Status::of(&self.vitals);
             log_changes(&logged, &status);
             self.write(&status, &mut written);

@@ -3,6 +3,7 @@
 pub mod daemon;
 mod keeper;
 mod logging;
+pub mod names;
 mod privilege;
 mod reader;
 mod sources;
@@ -21,6 +22,7 @@ use crate::lock::{Control, Kind, Watcher};
 use crate::source::Context;
 use crate::sysroot::Sysroot;
 use keeper::Keeper;
+use names::Names;
 pub use reader::{Reader, fixed_catalog};
 use sources::Sources;
 use vitals::Vitals;
@@ -37,7 +39,7 @@ pub struct Agent {
 }
 
 /// A running agent. Dropping it stops the sources.
-pub struct Running(Vitals);
+pub struct Running(Vitals, Names);
 
 impl Agent {
     /// The agent under pmcd, which answers for the lock and keeps state.
@@ -68,7 +70,7 @@ impl Agent {
         vitals.config.lock().loads = 1;
         let sources = vitals.sources.clone();
         crate::vital::spawn("keeper", move || keeper::only_tick(&sources, &bell))?;
-        Ok(Running(vitals))
+        Ok(Running(vitals, Names::default()))
     }
 
     fn start(self) -> Result<Running, Box<dyn Error>> {
@@ -76,11 +78,14 @@ impl Agent {
         let bell = Bell::new()?;
         sys::catch_signals(bell.clone())?;
         let ids = state_dir.as_ref().map(|dir| IdMap::load(&dir.join("ids"))).unwrap_or_default();
+        let names = state_dir.as_ref().map(|dir| Names::load(dir.join("names"), bell.clone()));
+        let names = names.unwrap_or_default();
         let vitals = assemble(sysroot, state_dir, ids.clone(), &lock, watcher, &bell)?;
-        let mut keeper = Keeper { vitals: vitals.clone(), lock, ids, bell, file, watch };
+        let mut keeper =
+            Keeper { vitals: vitals.clone(), lock, ids, names: names.clone(), bell, file, watch };
         keeper.apply(config);
         crate::vital::spawn("keeper", move || keeper.run())?;
-        Ok(Running(vitals))
+        Ok(Running(vitals, names))
     }
 }
 
@@ -103,7 +108,7 @@ fn assemble(
 
 impl Running {
     pub fn reader(&self) -> Reader {
-        Reader::new(self.0.clone())
+        Reader::new(self.0.clone(), self.1.clone())
     }
 
     pub fn status(&self) -> status::Status {

@@ -1,10 +1,13 @@
 //! Routes each request for a metric to the source that owns it.
 
+use std::time::UNIX_EPOCH;
+
 use rustc_hash::FxHashMap;
 
+use super::names::Names;
 use super::sources::FIXED_TABLES;
 use super::vitals::{self, Vitals};
-use crate::metric::{Catalog, Entry, Indom, Instance, Values};
+use crate::metric::{Catalog, Entry, Indom, Instance, Standing, Values};
 use crate::pcp::{Changes, Provider};
 use crate::source::{Fetch, Revision};
 
@@ -16,6 +19,7 @@ pub fn fixed_catalog() -> Catalog {
 /// The catalog's tables are the sources', in order, and then the vitals'.
 pub struct Reader {
     vitals: Vitals,
+    names: Names,
     catalog: Catalog,
     indom_tables: FxHashMap<Indom, usize>,
     revisions: Option<[Revision; 4]>,
@@ -23,27 +27,31 @@ pub struct Reader {
 }
 
 impl Reader {
-    pub fn new(vitals: Vitals) -> Self {
+    pub fn new(vitals: Vitals, names: Names) -> Self {
         let (catalog, indom_tables) = Default::default();
-        let mut reader =
-            Self { vitals, catalog, indom_tables, revisions: None, fetch: Fetch::begin(None) };
+        let fetch = Fetch::begin(None);
+        let mut reader = Self { vitals, names, catalog, indom_tables, revisions: None, fetch };
         reader.refresh();
         reader
     }
 
     fn rebuild(&mut self) {
-        self.catalog = Catalog::default();
         let tables = FIXED_TABLES.iter().zip(self.vitals.sources.all()).map(|(fixed, source)| {
             let mut metrics = fixed();
             metrics.extend(source.lock().dynamic_metrics());
             metrics
         });
-        self.catalog = Catalog::new(tables.chain([vitals::fixed_metrics()]));
-        let entries = self.catalog.entries().iter();
+        let catalog = Catalog::new(tables.chain([vitals::fixed_metrics()]));
+        let earlier = std::mem::replace(&mut self.catalog, catalog).into_entries();
+        let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+        self.catalog.retire(earlier.chain(self.names.take_loaded()), now);
+        self.names.note(&self.catalog);
         self.indom_tables.clear();
-        for (indom, table) in entries.filter_map(|entry| Some((entry.metric.indom?, entry.table))) {
-            // A later source may borrow an earlier one's domain.
-            self.indom_tables.entry(indom).and_modify(|t| *t = table.min(*t)).or_insert(table);
+        for entry in self.catalog.entries() {
+            if let (Some(indom), Standing::Listed(table)) = (entry.metric.indom, entry.standing) {
+                // A later source may borrow an earlier one's domain.
+                self.indom_tables.entry(indom).and_modify(|t| *t = table.min(*t)).or_insert(table);
+            }
         }
         super::sys::release_free_memory();
     }
@@ -81,7 +89,8 @@ impl Provider for Reader {
     }
 
     fn read(&self, entry: &Entry, out: &mut Values) {
-        match self.vitals.sources.all().get(entry.table) {
+        let Standing::Listed(table) = entry.standing else { return };
+        match self.vitals.sources.all().get(table) {
             Some(source) => source.lock().read(entry.metric.id, &self.fetch, out),
             None => self.vitals.read(entry.metric.id, &self.catalog, out),
         }

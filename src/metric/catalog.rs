@@ -5,55 +5,112 @@ use rustc_hash::FxHashMap;
 use super::{Metric, MetricId};
 
 /// Subtrees whose names depend on the config. They exist even when empty.
-pub const DYNAMIC_SUBTREES: [&str; 4] =
-    ["hwperf.event", "hwperf.gpu.field", "hwperf.job.event", "perfevent"];
+pub const DYNAMIC_SUBTREES: [&str; 5] =
+    ["hwperf.event", "hwperf.gpu.field", "hwperf.gpu.field_text", "hwperf.job.event", "perfevent"];
+
+pub fn is_dynamic(name: &str) -> bool {
+    let is_below = |root| name.strip_prefix(root).is_some_and(|rest| rest.starts_with('.'));
+    DYNAMIC_SUBTREES.into_iter().any(is_below)
+}
+
+/// pmlogger is restarted daily, so a week outlasts any that knew a retired metric.
+const RETIREMENT_SECONDS: u64 = 7 * 24 * 3600;
+const MAX_RETIRED: usize = 100_000;
 
 pub struct Entry {
     pub metric: Metric,
-    /// The index of the table that it came from.
-    pub table: usize,
+    pub standing: Standing,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Standing {
+    /// From the table with this index.
+    Listed(usize),
+    /// Out of the config since this many seconds after the epoch. It has no values and is in no
+    /// listing, but can be looked up: pmlogger exits if a metric that it has logged cannot be.
+    Retired(u64),
 }
 
 #[derive(Default)]
-pub struct Catalog {
+struct Index {
     by_name: Vec<Entry>,
     by_id: FxHashMap<MetricId, u32>,
 }
 
-impl Catalog {
-    pub fn new(tables: impl IntoIterator<Item = Vec<Metric>>) -> Self {
-        let mut by_name = Vec::new();
-        for (table, metrics) in tables.into_iter().enumerate() {
-            by_name.reserve_exact(metrics.len());
-            by_name.extend(metrics.into_iter().map(|metric| Entry { metric, table }));
-        }
+impl Index {
+    fn new(mut by_name: Vec<Entry>) -> Self {
         by_name.sort_unstable_by(|a, b| a.metric.name.cmp(&b.metric.name));
+        by_name.shrink_to_fit();
         let by_id = by_name.iter().map(|entry| entry.metric.id).zip(0..).collect();
         Self { by_name, by_id }
     }
 
-    /// In the order of their names.
-    pub fn entries(&self) -> &[Entry] {
-        &self.by_name
-    }
-
-    pub fn get(&self, id: MetricId) -> Option<&Entry> {
+    fn get(&self, id: MetricId) -> Option<&Entry> {
         self.by_id.get(&id).map(|&index| &self.by_name[index as usize])
     }
 
-    pub fn named(&self, name: &str) -> Option<&Entry> {
+    fn named(&self, name: &str) -> Option<&Entry> {
         let found = self.by_name.binary_search_by(|entry| (*entry.metric.name).cmp(name));
         found.ok().map(|index| &self.by_name[index])
+    }
+}
+
+#[derive(Default)]
+pub struct Catalog {
+    listed: Index,
+    retired: Index,
+}
+
+impl Catalog {
+    pub fn new(tables: impl IntoIterator<Item = Vec<Metric>>) -> Self {
+        let entries = tables.into_iter().enumerate().flat_map(|(table, metrics)| {
+            metrics
+                .into_iter()
+                .map(move |metric| Entry { metric, standing: Standing::Listed(table) })
+        });
+        Self { listed: Index::new(entries.collect()), retired: Index::default() }
+    }
+
+    /// Keeps as retired those of `earlier` that are not listed. `now` is since the epoch.
+    pub fn retire(&mut self, earlier: impl IntoIterator<Item = Entry>, now: u64) {
+        let retired = earlier.into_iter().filter_map(|Entry { metric, standing }| {
+            let since = if let Standing::Retired(since) = standing { since } else { now };
+            let is_gone = self.listed.get(metric.id).or(self.listed.named(&metric.name)).is_none();
+            let is_recent = now.saturating_sub(since) < RETIREMENT_SECONDS;
+            (is_gone && is_recent).then_some(Entry { metric, standing: Standing::Retired(since) })
+        });
+        self.retired = Index::new(retired.take(MAX_RETIRED).collect());
+    }
+
+    /// The listed ones, in the order of their names.
+    pub fn entries(&self) -> &[Entry] {
+        &self.listed.by_name
+    }
+
+    pub fn retired(&self) -> &[Entry] {
+        &self.retired.by_name
+    }
+
+    pub fn into_entries(self) -> impl Iterator<Item = Entry> {
+        self.listed.by_name.into_iter().chain(self.retired.by_name)
+    }
+
+    pub fn get(&self, id: MetricId) -> Option<&Entry> {
+        self.listed.get(id).or_else(|| self.retired.get(id))
+    }
+
+    pub fn named(&self, name: &str) -> Option<&Entry> {
+        self.listed.named(name).or_else(|| self.retired.named(name))
     }
 
     /// The metric called `name`, or all those below it. `None` if there is no such name.
     pub fn subtree(&self, name: &str) -> Option<&[Entry]> {
-        if let Some(entry) = self.named(name) {
+        if let Some(entry) = self.listed.named(name) {
             return Some(std::slice::from_ref(entry));
         }
         let prefix = format!("{name}.");
-        let start = self.by_name.partition_point(|entry| *entry.metric.name < *prefix);
-        let rest = &self.by_name[start..];
+        let start = self.entries().partition_point(|entry| *entry.metric.name < *prefix);
+        let rest = &self.entries()[start..];
         let below = &rest[..rest.partition_point(|entry| entry.metric.name.starts_with(&prefix))];
         (!below.is_empty() || DYNAMIC_SUBTREES.contains(&name)).then_some(below)
     }

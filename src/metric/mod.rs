@@ -18,7 +18,7 @@ mod value;
 
 use std::borrow::Cow;
 
-pub use catalog::{Catalog, DYNAMIC_SUBTREES, Entry};
+pub use catalog::{Catalog, DYNAMIC_SUBTREES, Entry, Standing, is_dynamic};
 pub use unit::Unit;
 pub use value::{Value, Values};
 
@@ -64,11 +64,28 @@ pub enum Type {
     String,
 }
 
+impl Type {
+    pub const ALL: [Self; 6] =
+        [Self::I32, Self::U32, Self::I64, Self::U64, Self::Double, Self::String];
+
+    pub fn name(self) -> &'static str {
+        ["32", "U32", "64", "U64", "double", "string"][self as usize]
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Semantics {
     Counter,
     Instant,
     Discrete,
+}
+
+impl Semantics {
+    pub const ALL: [Self; 3] = [Self::Counter, Self::Instant, Self::Discrete];
+
+    pub fn name(self) -> &'static str {
+        ["counter", "instant", "discrete"][self as usize]
+    }
 }
 
 pub type Text = Cow<'static, str>;

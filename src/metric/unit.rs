@@ -64,6 +64,10 @@ impl Unit {
         Self::labelled(0, name)
     }
 
+    pub const fn from_word(word: u32) -> Self {
+        Self::native(word, "")
+    }
+
     pub const fn word(self) -> u32 {
         self.word
     }

@@ -1,6 +1,6 @@
 //! The files that are generated from the metric tables.
 
-use crate::metric::{Catalog, DYNAMIC_SUBTREES, Metric, Semantics, Type};
+use crate::metric::{Catalog, DYNAMIC_SUBTREES, Metric, is_dynamic};
 use crate::text::printable;
 
 const HELP_WIDTH: usize = 76;
@@ -36,10 +36,7 @@ pub fn help(catalog: &Catalog) -> String {
 }
 
 fn static_metrics(catalog: &Catalog) -> impl Iterator<Item = &Metric> {
-    let is_below =
-        |name: &str, root: &str| name.strip_prefix(root).is_some_and(|rest| rest.starts_with('.'));
-    let metrics = catalog.entries().iter().map(|entry| &entry.metric);
-    metrics.filter(move |metric| !DYNAMIC_SUBTREES.iter().any(|root| is_below(&metric.name, root)))
+    catalog.entries().iter().map(|entry| &entry.metric).filter(|metric| !is_dynamic(&metric.name))
 }
 
 const REFERENCE_INTRO: &str = "\
@@ -56,7 +53,7 @@ These names come from the config, and are not in the tables below:
 | Names | Described in |
 |---|---|
 | `hwperf.event.NAME.*` | [CPU counters](cpu.md) |
-| `hwperf.gpu.field.ID` | [GPUs](gpu.md) |
+| `hwperf.gpu.field.ID`, `hwperf.gpu.field_text.ID` | [GPUs](gpu.md) |
 | `hwperf.job.event.NAME.*` | [Jobs](jobs.md) |
 | `perfevent.*` | [Standing in for perfevent](perfevent.md) |
 ";
@@ -72,31 +69,12 @@ pub fn reference(catalog: &Catalog) -> String {
         text += &format!("\n## {}\n\n", family(members[0]));
         text += "| Metric | Type | Semantics | Unit | Meaning |\n|---|---|---|---|---|\n";
         for metric in members {
-            let (ty, semantics) = (type_name(metric.ty), semantics_name(metric.semantics));
+            let (ty, semantics) = (metric.ty.name(), metric.semantics.name());
             let (name, unit, meaning) = (&metric.name, metric.unit.name(), &metric.summary);
             text += &format!("| `{name}` | {ty} | {semantics} | {unit} | {meaning} |\n");
         }
     }
     text
-}
-
-fn type_name(ty: Type) -> &'static str {
-    match ty {
-        Type::I32 => "32",
-        Type::U32 => "U32",
-        Type::I64 => "64",
-        Type::U64 => "U64",
-        Type::Double => "double",
-        Type::String => "string",
-    }
-}
-
-fn semantics_name(semantics: Semantics) -> &'static str {
-    match semantics {
-        Semantics::Counter => "counter",
-        Semantics::Instant => "instant",
-        Semantics::Discrete => "discrete",
-    }
 }
 
 /// Long help, filled to a terminal's width, since PCP's tools print it as it comes.
