@@ -84,21 +84,15 @@ class Pmcd:
 
     def restart_agent(self) -> None:
         """Kills the agent. pmcd restarts one by itself once a minute, but at once on SIGHUP."""
-
-        def is_back() -> bool:
-            assert self.process
-            self.process.send_signal(signal.SIGHUP)
-            return self.answers()
-
+        assert self.process
         pid = self.agent_pid()
         os.kill(pid, signal.SIGKILL)
-        wait_for(
-            lambda: (
-                f"value {pid}\n" not in self.run("pminfo", "-f", "hwperf.pid", check=False).stdout
-            ),
-            "its death",
-        )
-        wait_for(is_back, "pmcd to restart the agent")
+        ask = "pminfo", "-f", "hwperf.pid"
+        wait_for(lambda: f" {pid}\n" not in self.run(*ask, check=False).stdout, "its death")
+        # Only while it is down: pmcd drops an agent whose answer a signal interrupts.
+        if not self.answers():
+            self.process.send_signal(signal.SIGHUP)
+            wait_for(self.answers, "pmcd to restart the agent")
 
     def stop(self) -> None:
         self.halt()

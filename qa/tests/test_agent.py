@@ -55,10 +55,12 @@ def test_names_and_ids_lead_to_each_other(pmcd):
     assert pmcd.pminfo(pmid).startswith("hwperf.event.clock.value")
     assert not pmcd.has("hwperf.event.cloc")
 
-    # A logger may still be looking the metric up by id when it leaves the config.
+    # A logger may still be looking the metric up when it leaves the config.
     reload(pmcd, events("other"))
     assert not pmcd.has("hwperf.event.clock.value")
-    assert pmcd.pminfo(pmid).startswith("hwperf.event.clock.value")
+    look_up = "from pcp import pmapi; c = pmapi.pmContext(); i = c.pmLookupName('%s')[0]; "
+    script = f"{look_up % 'hwperf.event.clock.value'} c.pmLookupDesc(i); print(c.pmNameID(i))"
+    assert pmcd.run("/usr/bin/python3", "-c", script).stdout == "hwperf.event.clock.value\n"
 
 
 def test_a_client_gets_only_the_instances_it_asks_for(pmcd):
