@@ -50,7 +50,10 @@ def main() -> None:
     with ExitStack() as stack:
         busy, idle, logged = (start_board(stack, load) for load in (577, 0, 577))
         stack.enter_context(logged.pmcd.logger("hwperf.jetson", interval="1 sec"))
+        other = stack.enter_context(Pmcd()).start()
+        other.fetch("hwperf.jetson")
         pids = {
+            "hwperf, on a machine that is no Jetson": other.agent_pid(),
             "hwperf, GPU busy": busy.pmcd.agent_pid(),
             "hwperf, GPU idle": idle.pmcd.agent_pid(),
             "hwperf, GPU busy, all metrics logged at 1 Hz": logged.pmcd.agent_pid(),

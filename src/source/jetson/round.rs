@@ -51,8 +51,10 @@ impl Round {
             Some((age, value)) if age < rest => value.filter(|_| age < HELD_SHELF_LIFE),
             _ => {
                 let value = self.reader.parse(node, parse);
-                // From the end of the read, since that is when the device's timer starts.
-                node.set_last_sample(Instant::now(), value);
+                if !self.reader.is_abandoned() {
+                    // From the end of the read, since that is when the device's timer starts.
+                    node.set_last_sample(Instant::now(), value);
+                }
                 value
             }
         }

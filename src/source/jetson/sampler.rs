@@ -33,9 +33,10 @@ pub fn run(station: &Arc<Station>, watch: Watch) {
             Some(due)
         } else {
             sampler = None;
+            station.watchdog.expect_work(None);
             None
         };
-        station.watchdog.expect_work(due.map(|due| due.saturating_duration_since(Instant::now())));
+
         orders.wait(due);
     }
 }
@@ -80,7 +81,11 @@ impl<'a> Sampler<'a> {
         let hurry = if round.now >= self.next_round {
             // Keep to a grid, but after a delay do not catch up with a burst of reads.
             self.next_round = (self.next_round + interval).max(round.now + interval * 9 / 10);
-            self.full_round(round)?
+            let hurry = self.full_round(round)?;
+            // A read that hangs between rounds holds nothing else up until the next.
+            let pause = self.next_round.saturating_duration_since(Instant::now());
+            self.station.watchdog.expect_work(Some(pause));
+            hurry
         } else {
             let sample = self.board.gpu.as_ref().map(|gpu| gpu.sample_load(round, Some(true)));
             self.book(round, sample.unwrap_or_default())?

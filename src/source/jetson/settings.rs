@@ -29,7 +29,8 @@ impl Default for Settings {
         Self {
             enabled: true,
             interval: Duration::from_secs(1),
-            busy_interval: Duration::from_millis(250),
+            // The load is taken to be an average over 284 ms, so three a second see most of it.
+            busy_interval: Duration::from_millis(333),
             total_rails: Vec::new(),
             context_trace: false,
             job_trace: false,

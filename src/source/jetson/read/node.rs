@@ -1,20 +1,23 @@
 //! One driver file, kept open from sample to sample.
 
-use std::fs::{self, File, OpenOptions};
+use std::fs::{File, OpenOptions};
 use std::io::{self, Read};
-use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Receiver, TryRecvError};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
+use nix::sys::stat::{FileStat, fstat, stat};
 use nix::sys::statfs::{DEBUGFS_MAGIC, PROC_SUPER_MAGIC, SYSFS_MAGIC, fstatfs};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 const PAGE: usize = 4096;
 const MAX_BYTES: usize = 1 << 20;
+/// How long an ordinary file is still read after its folder has moved.
+const PATH_SHELF_LIFE: Duration = Duration::from_secs(5);
 /// How long a round waits for a file that has hung before.
 const ASIDE_WAIT: Duration = Duration::from_millis(20);
 /// An answer that missed its round serves the next, if it is no older than this.
@@ -45,10 +48,15 @@ enum Handle {
     Closed,
     /// The kernel fails reads of a file that it has removed.
     Kernel(File),
-    /// An ordinary file can be replaced unnoticed, so its device and inode are compared.
-    Ordinary(File, (u64, u64)),
+    /// An ordinary file can be replaced unnoticed, so it is compared with how it was found.
+    Ordinary(File, Box<Found>),
     /// Debugfs's single-number files cannot be rewound: each reading needs a new open.
     Unseekable,
+}
+
+struct Found {
+    stat: FileStat,
+    at: Instant,
 }
 
 impl Node {
@@ -135,19 +143,23 @@ impl Handle {
         match self {
             Self::Unseekable => open(path)?.take(PAGE as u64).read_to_end(buffer).map(drop),
             Self::Kernel(file) => read_from_start(file, buffer),
-            Self::Ordinary(file, known) if identity(&fs::metadata(path)?) == *known => {
-                read_from_start(file, buffer)
+            Self::Ordinary(file, found) => {
+                if found.still_holds(file, path)? {
+                    return read_from_start(file, buffer);
+                }
+                *self = Self::Closed;
+                self.read(path, buffer)
             }
-            Self::Ordinary(..) | Self::Closed => {
+            Self::Closed => {
                 let file = open(path)?;
-                let metadata = file.metadata()?;
-                if !metadata.is_file() {
+                let stat = fstat(&file)?;
+                if stat.st_mode & libc::S_IFMT != libc::S_IFREG {
                     return Err(io::Error::other("not a regular file"));
                 }
                 let result = read_from_start(&file, buffer);
                 *self = match fstatfs(&file)?.filesystem_type() {
                     SYSFS_MAGIC | DEBUGFS_MAGIC | PROC_SUPER_MAGIC => Self::Kernel(file),
-                    _ => Self::Ordinary(file, identity(&metadata)),
+                    _ => Self::Ordinary(file, Box::new(Found { stat, at: Instant::now() })),
                 };
                 result
             }
@@ -155,8 +167,17 @@ impl Handle {
     }
 }
 
-fn identity(metadata: &fs::Metadata) -> (u64, u64) {
-    (metadata.dev(), metadata.ino())
+impl Found {
+    /// Whether `path` still leads to `file`. Following a path costs more than the read itself, so
+    /// it is done when the file has been touched, and otherwise only now and then.
+    fn still_holds(&mut self, file: &File, path: &Path) -> io::Result<bool> {
+        let marks = |stat: &FileStat| (stat.st_nlink, stat.st_ctime, stat.st_ctime_nsec);
+        if self.at.elapsed() < PATH_SHELF_LIFE && marks(&fstat(file)?) == marks(&self.stat) {
+            return Ok(true);
+        }
+        let before = std::mem::replace(self, Self { stat: stat(path)?, at: Instant::now() }).stat;
+        Ok((before.st_dev, before.st_ino) == (self.stat.st_dev, self.stat.st_ino))
+    }
 }
 
 fn open(path: &Path) -> io::Result<File> {
@@ -205,6 +226,8 @@ impl Nodes {
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
+
     use super::*;
 
     fn text(node: &Node) -> io::Result<String> {
@@ -224,6 +247,8 @@ mod tests {
         fs::write(&other, "7").unwrap();
         fs::rename(&other, &path).unwrap();
         assert_eq!(text(&node).unwrap(), "7");
+        // Older kernels stamp a change only to the nearest tick.
+        std::thread::sleep(Duration::from_millis(20));
         fs::rename(&path, &other).unwrap();
         assert_eq!(text(&node).unwrap_err().kind(), io::ErrorKind::NotFound);
     }
