@@ -88,6 +88,26 @@ def test_install_reinstall_and_remove(node):
     node.run(f"cd {PMDA}; ./Remove")
 
 
+def test_pcps_tools_find_the_drop_ins_and_get_over_their_removal(node):
+    def start_clients():
+        node.run("/etc/init.d/pmlogger restart; /etc/init.d/pmie restart")
+        node.wait_for_values("pmcd.pmlogger.archive")
+        node.wait_for_values("pmcd.pmie.numrules")
+
+    node.run(INSTALL)
+    start_clients()
+    archive = '"$(pmprobe -v pmcd.pmlogger.archive | cut -d\\" -f2)"'
+    node.wait_until(f"pminfo -a {archive} hwperf.source.state hwperf.lock.held")
+    assert "hwperf.lock.held" in node.output("cat /var/lib/pcp/config/pmie/config.default")
+    node.run("pminfo -d hwrate.cpu.ipc | grep 'Data Type'")
+    node.run("pmrep -s 2 -t 0.2 :hwperf-cpu; pcp dstat --hwperf-lock 1 1")
+
+    node.run(f"/etc/init.d/pmlogger stop; /etc/init.d/pmie stop; {PMDA}/Remove")
+    start_clients()
+    node.wait_until(f"pminfo -a {archive} kernel.all.load")
+    assert not node.succeeds("pminfo hwrate")
+
+
 @pytest.mark.parametrize(
     ("prepare", "options", "message"),
     [
@@ -96,6 +116,13 @@ def test_install_reinstall_and_remove(node):
         ("true", "--perfevents", "unknown option --perfevents"),
         ("sed -i '1a other 417 pipe binary /bin/x' /etc/pcp/pmcd/pmcd.conf", "", "other agent has"),
         ("rm /etc/pcp/perfevent/perfevent.conf", "--perfevent", "no perfevent.conf"),
+        ("echo junk >/etc/pcp/perfevent/perfevent.conf", "--perfevent", "perfevent.conf:1"),
+        (
+            "sed -i '1a perfevent 127 pipe binary /bin/x' /etc/pcp/pmcd/pmcd.conf; "
+            f"printf '#\\r\\n[ perfevent ]' | iconv -t UTF-16 | install -D /dev/stdin {CONFIG}",
+            "",
+            "perfevent agent is installed",
+        ),
     ],
 )
 def test_a_refusal_says_why_and_changes_nothing(node, prepare, options, message):
