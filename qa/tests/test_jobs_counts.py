@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import NOBODY, cgroups, wait_for
+from harness import NOBODY, cgroups, kernel, wait_for
 
 FAULTS, CLOCK = "hwperf.job.event.faults", "hwperf.job.event.clock"
 NODE_FAULTS = "hwperf.event.faults.value"
@@ -42,16 +42,6 @@ def growth(pmcd, action, *names):
     action()
     after = pmcd.fetch(*names)
     return {m: {i: after[m][i] - before[m][i] for i in before[m]} for m in before}
-
-
-def descriptors(pid, kind=""):
-    links = []
-    for path in Path(f"/proc/{pid}/fd").iterdir():
-        try:
-            links += [path] if kind in os.readlink(path) else []
-        except FileNotFoundError:
-            continue
-    return links
 
 
 def test_a_job_comes_with_its_user_and_cpus_and_goes(pmcd, batch):
@@ -150,6 +140,33 @@ def test_a_job_without_a_cpuset_inherits_and_keeps_only_what_nobody_shares(pmcd,
     wait_for_counts(pmcd, "job_wide", "job_narrow")
 
 
+def test_a_job_in_two_hierarchies_is_one_and_its_remains_claim_no_cpu(pmcd, batch):
+    if len(batch.tops) < 2:
+        pytest.skip("needs cgroup v1")
+    globs = ", ".join(f'"{top}/job_*"' for top in batch.tops)
+    pmcd.start(f"{PERF}[jobs]\ncgroups = [{globs}]\n")
+    batch.add("job_a", A)
+    batch.add("job_b", B)
+    wait_for_values(pmcd, "cpu.list", {"job_a": str(A), "job_b": str(B)})
+    time.sleep(0.5)
+    cgroups.remove(batch.tops[0] / "job_b")
+    wait_for_values(pmcd, "cpu.count", {"job_a": 1, "job_b": 0})
+    assert pmcd.values("hwperf.job.cpu.shared") == {"job_a": 0, "job_b": 0}
+
+
+@pytest.mark.parametrize("mode", ["", EXACT])
+def test_a_hardware_pmu_gives_a_job_its_instructions(pmcd, batch, mode):
+    pmcd.start('[gpu]\nengine = "off"\n' + batch.config(mode))
+    pmcd.wait_for_state("perf", "ok", "degraded", "absent")
+    if not pmcd.values("hwperf.cpu.instructions"):
+        pytest.skip("this machine has no hardware PMU; test_jobs_guest.py emulates one")
+    batch.add("job_a", A)
+    a = batch.run("job_a")
+    wait_for(lambda: pmcd.values("hwperf.job.cpu.instructions"), "the job's counts")
+    grown = growth(pmcd, lambda: a.fault(30_000), "hwperf.job.cpu.instructions")
+    assert grown["hwperf.job.cpu.instructions"]["job_a"] > 30_000 * 100
+
+
 @pytest.mark.parametrize("mode", ["", EXACT])
 def test_the_lock_stops_a_jobs_counts_and_its_time(pmcd, batch, mode):
     pmcd.start(PERF + batch.config(mode))
@@ -223,8 +240,10 @@ def test_a_thousand_short_jobs_leave_nothing_behind(pmcd, batch):
             wait_for_values(pmcd, "id", {})
 
     def held():
-        watches = [Path(f"/proc/{pid}/fdinfo/{fd.name}") for fd in descriptors(pid, "inotify")]
-        return len(descriptors(pid)), sum(w.read_text().count("inotify wd") for w in watches)
+        opened = kernel.descriptors(pid)
+        inotifies = [fd for fd, target in opened.items() if "inotify" in target]
+        watches = "".join(Path(f"/proc/{pid}/fdinfo/{fd}").read_text() for fd in inotifies)
+        return len(opened), watches.count("inotify wd")
 
     def heap_kib():
         return int(re.search(r"RssAnon:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1])

@@ -13,6 +13,7 @@ use super::scan::Found;
 use super::settings::MAX_JOBS;
 use super::watch::{self, Watches};
 use crate::ids::stable_hash;
+use crate::source::perf::CpuList;
 use crate::sysroot::Sysroot;
 use crate::text::printable;
 
@@ -27,6 +28,8 @@ pub struct Entry {
     pub facts: Facts,
     pub appeared: Instant,
     only_root_since: Option<Instant>,
+    /// It has lost its folder in one of cgroup v1's hierarchies.
+    is_ending: bool,
 }
 
 #[derive(Default)]
@@ -47,7 +50,11 @@ impl Roster {
             let same =
                 ids.copied().find(|id| before.get(id).is_some_and(|e| e.found.name == job.name));
             match same.and_then(|id| before.remove_entry(&id)) {
-                Some((id, entry)) => drop(self.entries.insert(id, Entry { found: job, ..entry })),
+                Some((id, entry)) => {
+                    let is_ending =
+                        entry.is_ending || job.folders.len() < entry.found.folders.len();
+                    self.entries.insert(id, Entry { found: job, is_ending, ..entry });
+                }
                 None => new.push(job),
             }
         }
@@ -73,7 +80,10 @@ impl Roster {
         }
         let scheduler_id = found.name.strip_prefix("job_").unwrap_or(&found.name).into();
         let facts = Facts { instance_name, scheduler_id, is_forming: true, ..Facts::default() };
-        self.entries.insert(id, Entry { found, facts, appeared: now, only_root_since: None });
+        self.entries.insert(
+            id,
+            Entry { found, facts, appeared: now, only_root_since: None, is_ending: false },
+        );
     }
 
     /// Reads each job's cpuset, and its owner until that is certain. Gives the first problem.
@@ -115,6 +125,11 @@ impl Roster {
 }
 
 impl Entry {
+    /// Whether a folder has gone since the scan, so that another scan is on its way.
+    pub fn has_changed_folders(&self) -> bool {
+        !self.found.folders.iter().all(|folder| folder.path.exists())
+    }
+
     fn inspect(
         &mut self,
         sysroot: &Sysroot,
@@ -137,8 +152,11 @@ impl Entry {
             self.facts.uid = uid.or(self.facts.uid);
         }
         let cpus = cgroup::cpus(&self.found, sysroot, watches);
-        // A cgroup that has just gone would seem to inherit its parent's CPUs.
-        if !self.found.folders.iter().all(|folder| folder.path.exists()) {
+        // A job whose cpuset has just gone would seem to inherit its parent's CPUs.
+        if self.has_changed_folders() {
+            return Ok(());
+        } else if self.is_ending && cgroup::processes(&self.found).next().is_none() {
+            self.facts.cpus = Some(CpuList::default());
             return Ok(());
         }
         let problem = |error| format!("the cpuset of {} cannot be read: {error}", self.found.name);

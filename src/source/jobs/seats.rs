@@ -75,6 +75,9 @@ impl Seats {
             Err(_) if Instant::now() < entry.appeared + FOLDER_PATIENCE => return None,
             folder => folder.and_then(|folder| counters.open(plan, folder.as_fd(), cpus.as_ref())),
         };
+        if opened.is_err() && entry.has_changed_folders() {
+            return None;
+        }
         let is_open = opened.is_ok();
         self.by_job.insert(
             id,

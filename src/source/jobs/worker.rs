@@ -1,12 +1,12 @@
 //! The thread that does all the slow work: it scans cgroups, and opens and closes their counters.
 
-use std::sync::Arc;
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
-
-use parking_lot::Mutex;
 
 use super::book::Book;
 use super::gpus::Survey;
+use super::job::Facts;
+use super::ledger::JobId;
 use super::mapping;
 use super::owner::Names;
 use super::roster::Roster;
@@ -53,6 +53,8 @@ pub struct Worker {
     bell: Bell,
     watches: Watches,
     roster: Roster,
+    /// What the book was last told.
+    published: BTreeMap<JobId, Facts>,
     names: Names,
     seats: Seats,
     survey: Survey,
@@ -64,7 +66,7 @@ impl Worker {
     /// The bell makes it look at the desk.
     pub fn start(
         sysroot: Sysroot,
-        (book, desk): (Shared<Book>, Arc<Mutex<Desk>>),
+        (book, desk): (Shared<Book>, Shared<Desk>),
         (perf, gpu): (Shared<Perf>, Shared<Gpu>),
     ) -> std::io::Result<Bell> {
         let bell = Bell::new()?;
@@ -76,6 +78,7 @@ impl Worker {
             bell: bell.clone(),
             watches: Watches::default(),
             roster: Roster::default(),
+            published: BTreeMap::new(),
             names: Names::new(bell.clone()),
             seats: Seats::default(),
             survey: Survey::new(gpu),
@@ -114,7 +117,7 @@ impl Worker {
             // However fast cgroups change, scanning takes a tenth of the time at most, until
             // that would keep a job out of sight for most of a second.
             let cost =
-                (scan_time * 10).clamp(Duration::from_millis(10), Duration::from_millis(500));
+                (scan_time * 10).clamp(Duration::from_millis(50), Duration::from_millis(500));
             passes.spend(now, cost);
             std::thread::sleep(passes.ready_at(now).saturating_duration_since(Instant::now()));
             let deadline = if has_gpus { next_scan.min(now + GPU_INTERVAL) } else { next_scan };
@@ -167,7 +170,9 @@ impl Worker {
     fn publish(&mut self) {
         self.roster.name_users(&mut self.names);
         let facts = self.roster.facts();
-        let spent = self.book.lock().set_jobs(facts);
+        let has_changed = facts != self.published;
+        let spent = has_changed.then(|| self.book.lock().set_jobs(facts.clone()));
+        self.published = facts;
         self.book.lock().catch_up();
         drop(spent);
     }

@@ -1,0 +1,98 @@
+"""How soon a job shows, what following jobs costs, and whether short ones leave anything."""
+
+import fcntl
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from statistics import median
+
+from benchmarks.rivals import CPUS, hwperf_config, print_table
+from harness import kernel, wait_for
+from harness.cgroups import Batch
+from harness.pmcd import Pmcd
+
+EVENTS, IDLE_SECONDS = 8, 30
+MODES = {"by cpuset": "", "exact": "exact = true\nmax_exact = 64"}
+
+
+@contextmanager
+def node(mode: str) -> Iterator[tuple[Pmcd, Batch]]:
+    with Batch() as batch, Pmcd() as pmcd:
+        config = f'{hwperf_config(EVENTS)}[gpu]\nengine = "off"\n{batch.config(MODES[mode])}'
+        yield pmcd.start(config), batch
+
+
+def wait_for_jobs(pmcd: Pmcd, count: int) -> None:
+    wait_for(lambda: pmcd.value("hwperf.job.count") == count, f"{count} jobs")
+
+
+def appearance_ms(pmcd: Pmcd, batch: Batch) -> float:
+    """By the job's own age. The fetch's time is in it, so the truth is lower."""
+    start = time.monotonic_ns()
+    batch.add("job_timed", 0)
+    time.sleep(0.6)
+    age = int(wait_for(lambda: pmcd.value("hwperf.job.age", "job_timed"), "the job"))
+    late = time.monotonic_ns() - start - age
+    batch.end("job_timed")
+    time.sleep(0.4)
+    return late / 1e6
+
+
+def handover_ms(pmcd: Pmcd) -> float:
+    """From asking for the CPU counters to the agent's acknowledgement."""
+    pmcd.wait_for_held(False)
+    time.sleep(0.2)
+    start = time.monotonic_ns()
+    with pmcd.lockfile.open() as lock:
+        fcntl.lockf(lock, fcntl.LOCK_SH, 1, 1)
+        with Path(f"{pmcd.lockfile}.agent").open() as agent:
+            fcntl.lockf(agent, fcntl.LOCK_SH, 1, 1)
+            return (time.monotonic_ns() - start) / 1e6
+
+
+def steady_row(mode: str, jobs: int) -> list[object]:
+    with node(mode) as (pmcd, batch):
+        for number in range(jobs):
+            batch.add(f"job_{number}", number % CPUS)
+            batch.run(f"job_{number}")
+        wait_for_jobs(pmcd, jobs)
+        time.sleep(15)
+        pid = pmcd.agent_pid()
+        wakeups, cpu = kernel.wakeups(pid), kernel.cpu_seconds(pid)
+        time.sleep(IDLE_SECONDS)
+        wakeups, cpu = kernel.wakeups(pid) - wakeups, kernel.cpu_seconds(pid) - cpu
+        idle = [f"{wakeups / IDLE_SECONDS:.2f}", f"{100 * cpu / IDLE_SECONDS:.4f}"]
+        shown = median(appearance_ms(pmcd, batch) for _ in range(9))
+        handed = median(handover_ms(pmcd) for _ in range(21))
+        return [mode, jobs, *idle, f"{shown:.0f}", f"{handed:.2f}"]
+
+
+def churn_rows() -> Iterator[list[object]]:
+    with node("exact") as (pmcd, batch):
+        pid = pmcd.agent_pid()
+        for done in range(50, 10_001, 50):
+            names = [f"job_{number}" for number in range(done - 50, done)]
+            for name in names:
+                batch.add(name, 0)
+            wait_for_jobs(pmcd, 50)
+            for name in names:
+                batch.end(name)
+            wait_for_jobs(pmcd, 0)
+            if done in (100, 1000, 5000, 10_000):
+                time.sleep(1)
+                yield [done, len(kernel.descriptors(pid)), f"{kernel.resident_mb(pid):.2f}"]
+
+
+def main() -> None:
+    cases = [("by cpuset", 0), ("by cpuset", 32), ("exact", 2), ("exact", 32)]
+    print_table(
+        f"With {EVENTS} events and nobody fetching",
+        ["Mode", "Jobs", "Wake-ups/s", "% of a core", "A job shows, ms", "Hand-over, ms"],
+        (steady_row(mode, jobs) for mode, jobs in cases),
+    )
+    print_table("After short jobs", ["Jobs", "Descriptors", "Resident, MB"], churn_rows())
+
+
+if __name__ == "__main__":
+    main()
