@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from harness import wait_for
+from harness.pmcd import Pmcd, Value
 
 MOUNTS = Path("/sys/fs/cgroup")
 WORKLOAD = """
@@ -134,3 +135,18 @@ def fake_job(folder: Path, cpus: object = 0, pids: tuple[int, ...] = ()) -> Path
     (draft / "cpuset.cpus.effective").write_text(f"{cpus}\n")
     (draft / "cgroup.procs").write_text("".join(f"{pid}\n" for pid in pids))
     return draft.rename(folder)
+
+
+def wait_for_values(pmcd: Pmcd, name: str, expected: dict[str, Value]) -> None:
+    """Waits until a metric below hwperf.job has just these values."""
+
+    def has_them() -> bool:
+        try:
+            return pmcd.values(f"hwperf.job.{name}") == expected
+        except RuntimeError as error:
+            # pminfo asks for names after it has fetched, and a job may end in between.
+            if "illegal instance" not in str(error):
+                raise
+            return False
+
+    wait_for(has_them, f"hwperf.job.{name} to be {expected}")

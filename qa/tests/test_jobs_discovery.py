@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from harness import wait_for
-from harness.cgroups import fake_job
+from harness.cgroups import fake_job, wait_for_values
 
 QUIET = '[perf]\npresets = []\n[gpu]\nengine = "off"\n'
 SCOPE = "sys/fs/cgroup/system.slice/slurmstepd.scope"
@@ -26,10 +26,6 @@ def sysroot(pmcd):
 def start(pmcd, extra=""):
     pmcd.start(f'{QUIET}[jobs]\ncgroups = ["{pmcd.dir}/jobs/*/job_*"]\n{extra}')
     return pmcd.dir / "jobs/a"
-
-
-def wait_for_values(pmcd, name, expected):
-    wait_for(lambda: pmcd.values(f"hwperf.job.{name}") == expected, f"{name} to be {expected}")
 
 
 def add_process(sysroot, cgroup, pid, name, uid):

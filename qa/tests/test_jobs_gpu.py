@@ -6,7 +6,7 @@ import time
 import pytest
 
 from harness import wait_for
-from harness.cgroups import fake_job
+from harness.cgroups import fake_job, wait_for_values
 from harness.gpu import MIB, World
 
 GPU = "hwperf.job.gpu"
@@ -24,12 +24,8 @@ def world(pmcd):
         fake_job(pmcd.dir / "jobs/job_2", 1, (OTHER_PID,))
         jobs = f'cgroups = ["{pmcd.dir}/jobs/job_*"]\ngpu_mapping_dir = "{pmcd.dir}/mapping"\n'
         pmcd.start(f"[perf]\npresets = []\n{gpus.config(interval='100ms')}[jobs]\n{jobs}")
-        wait_for_values(pmcd, "count", {"job_1": 0, "job_2": 0})
+        wait_for_values(pmcd, "gpu.count", {"job_1": 0, "job_2": 0})
         yield gpus
-
-
-def wait_for_values(pmcd, name, expected):
-    wait_for(lambda: pmcd.values(f"{GPU}.{name}") == expected, f"{name} to be {expected}")
 
 
 def map_gpu(pmcd, name, text):
@@ -53,13 +49,13 @@ def test_a_job_is_charged_for_the_gpus_of_its_processes(pmcd, world):
     assert pmcd.values(f"{GPU}.energy") == {}
     world.processes(0, (PID, 700 * MIB, 80), (1, 50 * MIB, 0))
     world.processes(1, (OTHER_PID, 200 * MIB, 20))
-    wait_for_values(pmcd, "list", {"job_1": "gpu0", "job_2": "gpu1"})
-    wait_for_values(pmcd, "memory.used", {"job_1": 700, "job_2": 200})
+    wait_for_values(pmcd, "gpu.list", {"job_1": "gpu0", "job_2": "gpu1"})
+    wait_for_values(pmcd, "gpu.memory.used", {"job_1": 700, "job_2": 200})
     assert means(pmcd, "job_1") == pytest.approx((80, 300), rel=0.15)
     assert means(pmcd, "job_2") == pytest.approx((20, 100), rel=0.15)
 
     world.processes(0)
-    wait_for_values(pmcd, "list", {"job_1": "", "job_2": "gpu1"})
+    wait_for_values(pmcd, "gpu.list", {"job_1": "", "job_2": "gpu1"})
     final = pmcd.value(f"{GPU}.energy", "job_1")
     time.sleep(0.5)
     assert pmcd.value(f"{GPU}.energy", "job_1") == final > 0
@@ -69,16 +65,16 @@ def test_the_mapping_directory_charges_a_job_that_has_no_process_and_under_the_l
     with pmcd.locked():
         map_gpu(pmcd, "0", "1\n")
         map_gpu(pmcd, "1", "\ufeffjob_1\r\n99\r\n")
-        wait_for_values(pmcd, "list", {"job_1": "gpu0,gpu1", "job_2": ""})
+        wait_for_values(pmcd, "gpu.list", {"job_1": "gpu0,gpu1", "job_2": ""})
         assert means(pmcd, "job_1") == pytest.approx((50, 200), rel=0.15)
     (pmcd.dir / "mapping/0").unlink()
-    wait_for_values(pmcd, "count", {"job_1": 1, "job_2": 0})
+    wait_for_values(pmcd, "gpu.count", {"job_1": 1, "job_2": 0})
 
 
 def test_a_shared_gpu_and_a_mig_instance_are_flagged_and_charged_to_nobody(pmcd, world):
     map_gpu(pmcd, "0", "1\n2\n")
     map_gpu(pmcd, "1.3", "2\n")
-    wait_for_values(pmcd, "shared", {"job_1": 1, "job_2": 2})
+    wait_for_values(pmcd, "gpu.shared", {"job_1": 1, "job_2": 2})
     time.sleep(0.5)
     values = pmcd.fetch(GPU)
     assert values[f"{GPU}.energy"] == values[f"{GPU}.busy_time"] == {}
@@ -92,7 +88,7 @@ def test_a_frozen_engine_leaves_no_value_and_a_time_that_stands_still(pmcd, worl
     map_gpu(pmcd, "0", "1\n")
     wait_for(lambda: pmcd.value(f"{GPU}.energy", "job_1"), "a charge")
     world.freeze()
-    wait_for_values(pmcd, "energy", {})
+    wait_for_values(pmcd, "gpu.energy", {})
     enabled = pmcd.values(f"{GPU}.enabled")
     time.sleep(0.5)
     assert pmcd.values(f"{GPU}.enabled") == enabled != {}
@@ -102,8 +98,8 @@ def test_a_frozen_engine_leaves_no_value_and_a_time_that_stands_still(pmcd, worl
 
 def test_a_mapping_that_anyone_can_write_is_not_believed(pmcd, world):
     map_gpu(pmcd, "0", "1\n")
-    wait_for_values(pmcd, "count", {"job_1": 1, "job_2": 0})
+    wait_for_values(pmcd, "gpu.count", {"job_1": 1, "job_2": 0})
     (pmcd.dir / "mapping/0").chmod(0o666)
-    wait_for_values(pmcd, "count", {"job_1": 0, "job_2": 0})
+    wait_for_values(pmcd, "gpu.count", {"job_1": 0, "job_2": 0})
     wait_for(lambda: "not trusted" in pmcd.value("hwperf.job.source.reason"), "the reason")
     assert pmcd.tool("check", "-c", pmcd.config, check=False).returncode == 1
