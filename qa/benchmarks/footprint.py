@@ -26,7 +26,8 @@ def watch(pids: dict[str, int], seconds: float) -> Iterator[list[object]]:
     for title, pid in pids.items():
         wakeups = (kernel.wakeups(pid) - before[title][0]) / seconds
         share = (kernel.cpu_seconds(pid) - before[title][1]) / seconds
-        yield [title, f"{wakeups:.2f}", f"{share * 100:.4f}", f"{kernel.resident_mb(pid):.1f}"]
+        memory = [f"{kernel.resident_mb(pid, part):.1f}" for part in ("VmRSS", "RssAnon")]
+        yield [title, f"{wakeups:.2f}", f"{share * 100:.4f}", *memory]
 
 
 def idle_rows() -> Iterator[list[object]]:
@@ -60,7 +61,9 @@ def start_time(events: int) -> float:
 
 def main() -> None:
     print_table(
-        "With nobody fetching", ["", "Wake-ups/s", "% of a core", "Resident, MB"], idle_rows()
+        "With nobody fetching",
+        ["", "Wake-ups/s", "% of a core", "Resident, MB", "Of which its own"],
+        idle_rows(),
     )
     rows = ([n, f"{median(start_time(n) for _ in range(5)):.2f}"] for n in (1, 5000))
     print_table("From starting pmcd to the first value", ["Events", "Seconds"], rows)

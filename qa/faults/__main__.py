@@ -44,12 +44,14 @@ def calm(node: Site) -> tuple[float, int]:
     for _ in range(10):
         counts.append(len(kernel.descriptors(pid)))
         time.sleep(0.1)
-    return kernel.resident_mb(pid), min(counts)
+    return kernel.resident_mb(pid, "RssAnon"), min(counts)
 
 
 def check_flat(footprints: list[tuple[float, int]]) -> None:
     half = len(footprints) // 2
-    for index, (what, slack) in enumerate([("MB resident", GROWTH_LIMIT_MB), ("descriptors", 0)]):
+    for index, (what, slack) in enumerate(
+        [("MB of heap and stacks", GROWTH_LIMIT_MB), ("descriptors", 0)]
+    ):
         figures = [footprint[index] for footprint in footprints]
         early, late = max(figures[:half]), min(figures[-max(1, half // 2) :])
         print(

@@ -55,9 +55,9 @@ def threads(pid: int) -> list[int]:
     return [int(task.name) for task in Path(f"/proc/{pid}/task").iterdir()]
 
 
-def resident_mb(pid: int) -> float:
-    """In millions of bytes, shared libraries included."""
-    return int(status(pid, "VmRSS").split()[0]) * 1024 / 1e6
+def resident_mb(pid: int, part: str = "VmRSS") -> float:
+    """In millions of bytes. The whole includes shared libraries."""
+    return int(status(pid, part).split()[0]) * 1024 / 1e6
 
 
 def cpu_seconds(pid: int) -> float:
