@@ -26,7 +26,6 @@ const EVENTS: MetricId = MetricId::new(0, 7);
 const JOB_EVENTS: MetricId = MetricId::new(0, 8);
 const RAW_FIELDS: MetricId = MetricId::new(0, 9);
 const PID: MetricId = MetricId::new(0, 10);
-const RAW_TEXT_FIELDS: MetricId = MetricId::new(0, 11);
 const HELD: MetricId = MetricId::new(1, 0);
 const COUNT: MetricId = MetricId::new(1, 1);
 const TIME: MetricId = MetricId::new(1, 2);
@@ -77,10 +76,6 @@ pub fn fixed_metrics() -> Vec<Metric> {
         number(RAW_FIELDS, "hwperf.gpu.field.count").help(
             "Number of raw fields under hwperf.gpu.field",
             "How many DCGM fields the config has asked for by an id that is served raw.",
-        ),
-        number(RAW_TEXT_FIELDS, "hwperf.gpu.field_text.count").help(
-            "Number of raw fields under hwperf.gpu.field_text",
-            "The same as hwperf.gpu.field.count, since each raw field has a name in both places.",
         ),
         text(STATE, "hwperf.source.state").over(SOURCES).help(
             "State of each source of readings",
@@ -185,17 +180,19 @@ impl Vitals {
     }
 
     pub fn read(&self, id: MetricId, catalog: &Catalog, out: &mut Values) {
-        let below = |name| catalog.children(name).unwrap_or_default().len() as u32;
+        let raw_fields = |name| {
+            let children = catalog.children(name).unwrap_or_default();
+            children.iter().filter(|(child, _)| child.parse::<u16>().is_ok()).count() as u32
+        };
         let events = |name| {
             let leaves = catalog.subtree(name).unwrap_or_default().iter();
             leaves.filter(|leaf| leaf.metric.name.ends_with(".value")).count() as u32
         };
         match id {
-            EVENTS | JOB_EVENTS | RAW_FIELDS | RAW_TEXT_FIELDS if self.config.lock().loads == 0 => {
-            }
+            EVENTS | JOB_EVENTS | RAW_FIELDS if self.config.lock().loads == 0 => {}
             EVENTS => out.push_singular(events("hwperf.event")),
             JOB_EVENTS => out.push_singular(events("hwperf.job.event")),
-            RAW_FIELDS | RAW_TEXT_FIELDS => out.push_singular(below("hwperf.gpu.field") - 1),
+            RAW_FIELDS => out.push_singular(raw_fields("hwperf.gpu.field")),
             VERSION => out.push_singular(env!("CARGO_PKG_VERSION")),
             PID => out.push_singular(std::process::id()),
             CONFIG_ERROR => out.push_singular(&*self.config.lock().error),

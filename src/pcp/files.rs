@@ -53,7 +53,7 @@ These names come from the config, and are not in the tables below:
 | Names | Described in |
 |---|---|
 | `hwperf.event.NAME.*` | [CPU counters](cpu.md) |
-| `hwperf.gpu.field.ID`, `hwperf.gpu.field_text.ID` | [GPUs](gpu.md) |
+| `hwperf.gpu.field.ID`, `hwperf.gpu.field.text.ID` | [GPUs](gpu.md) |
 | `hwperf.job.event.NAME.*` | [Jobs](jobs.md) |
 | `perfevent.*` | [Standing in for perfevent](perfevent.md) |
 ";
