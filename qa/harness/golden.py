@@ -44,7 +44,9 @@ def current() -> set[str]:
     """The fixed metrics, and one of each kind that a config adds."""
     with Pmcd() as pmcd:
         config = '[perf]\npresets = []\n[perf.events]\nswitches = "context-switches"\n'
-        return identities(pmcd.start(f'{config}[gpu]\nengine = "off"\nfields = [60000]\n'))
+        pmcd.start(f'{config}[gpu]\nengine = "off"\nfields = [8000]\n')
+        assert pmcd.value("hwperf.config.error") == ""
+        return identities(pmcd)
 
 
 if __name__ == "__main__":
