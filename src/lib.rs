@@ -1,5 +1,4 @@
 //! The code behind `pmdahwperf` and `hwperf`. See `docs/architecture.md`.
-#![allow(dead_code)]
 
 mod agent;
 mod bell;

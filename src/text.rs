@@ -57,15 +57,32 @@ pub fn shorten(text: &str, limit: usize) -> Cow<'_, str> {
     }
 }
 
-/// The candidate that `word` is most likely a misspelling of.
+/// The candidate that `word` is most likely a misspelling of: at most half of it may be wrong.
 pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    // An edit distance is dear and there may be thousands of candidates, so only those that have
+    // most nearly the same letters are measured.
+    const FINALISTS: usize = 16;
     let word = shorten(word, 100).to_lowercase();
-    let likeness = |name: &str| strsim::normalized_damerau_levenshtein(&word, &name.to_lowercase());
-    candidates
+    let mut letters = [0_u8; 256];
+    word.bytes().for_each(|b| letters[usize::from(b)] = letters[usize::from(b)].saturating_add(1));
+    let unlike_letters = |name: &str| {
+        let mut left = letters;
+        let shared = name.bytes().filter(|byte| {
+            let count = &mut left[usize::from(byte.to_ascii_lowercase())];
+            count.checked_sub(1).map(|fewer| *count = fewer).is_some()
+        });
+        name.len().max(word.len()) - shared.count()
+    };
+    let mut ranked: Vec<_> = candidates.into_iter().map(|n| (unlike_letters(n), n)).collect();
+    if ranked.len() > FINALISTS {
+        ranked.select_nth_unstable(FINALISTS);
+        ranked.truncate(FINALISTS);
+    }
+    ranked
         .into_iter()
-        .map(|name| (likeness(name), name))
-        .filter(|(likeness, _)| *likeness >= 0.5)
-        .max_by(|a, b| a.0.total_cmp(&b.0))
+        .map(|(_, name)| (strsim::osa_distance(&word, &name.to_lowercase()), name))
+        .filter(|(edits, name)| 2 * edits <= name.len().max(word.len()))
+        .min()
         .map(|(_, name)| name)
 }
 

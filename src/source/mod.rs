@@ -117,8 +117,8 @@ impl Fetch {
 pub struct Revision {
     /// Changes with [`Source::dynamic_metrics`].
     pub metrics: u64,
-    /// Changes with the labels of an instance that stays. Each change makes pmlogger write all
-    /// labels again, so instances that come and go do not count.
+    /// Changes with the labels of an instance that stays. Clients such as pmproxy then ask for
+    /// all labels again, so instances that come and go do not count.
     pub labels: u64,
 }
 

@@ -35,7 +35,6 @@ pub use cpulist::CpuList;
 use layout::Layout;
 pub use list::list;
 use machine::Machine;
-pub use metrics::{CPU_INDOM, EVENT_INDOM};
 pub use perfevent::Settings as PerfeventSettings;
 pub use settings::Settings;
 use splits::Splits;
