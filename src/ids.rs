@@ -176,7 +176,7 @@ impl Table {
     }
 }
 
-#[cfg(any(test, fuzzing))]
+#[cfg(fuzzing)]
 pub fn fuzz(data: &[u8]) {
     let mut table = Table::default();
     table.parse(&String::from_utf8_lossy(data));

@@ -136,7 +136,7 @@ impl ConfigFile {
     }
 }
 
-#[cfg(any(test, fuzzing))]
+#[cfg(fuzzing)]
 pub fn fuzz(data: &[u8]) {
     if let Err(message) = Config::parse(&text::decode(data), Path::new("f")) {
         assert!(message.starts_with("f:") && !message.contains(char::is_control), "{message}");

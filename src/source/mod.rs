@@ -75,26 +75,6 @@ pub struct Context {
     pub wake: Arc<dyn Fn() + Send + Sync>,
 }
 
-#[cfg(test)]
-impl Context {
-    /// A context with open gates and nothing stored.
-    pub fn for_test(sysroot: Sysroot) -> Self {
-        let open_gate = || {
-            let gate = Gate::closed(Arc::new(|| ()));
-            gate.open();
-            gate
-        };
-        Self {
-            sysroot,
-            state_dir: None,
-            ids: IdMap::default(),
-            cpu_gate: open_gate(),
-            gpu_gate: open_gate(),
-            wake: Arc::new(|| ()),
-        }
-    }
-}
-
 /// One request for values, which may span many metrics.
 #[derive(Clone, Copy, Debug)]
 pub struct Fetch {

@@ -83,11 +83,6 @@ impl CgroupCounters {
         Ok(())
     }
 
-    /// Whether `open` was last given this plan.
-    pub fn follows(&self, plan: &CgroupPlan) -> bool {
-        self.plan == *plan
-    }
-
     /// Starts or stops counting, before it returns. Nothing counted is lost.
     pub fn set_enabled(&mut self, enabled: bool) {
         self.enabled = enabled;
