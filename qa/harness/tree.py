@@ -1,12 +1,12 @@
 """Machine descriptions in `.tree` files: a part of a file system, one entry a line.
 
-    f PATH CONTENT    a file; `\\n` and `\\t` stand for newline and tab
-    l PATH TARGET     a symbolic link
-    d PATH            an empty folder
-    # nul PATH        that file has a NUL wherever its entry has a newline
-    # mode PATH OCTAL the real file's mode
-    # errno PATH NAME reading the real file fails so
-    # expect ...      a right reading
+f PATH CONTENT    a file; `\\n` and `\\t` stand for newline and tab
+l PATH TARGET     a symbolic link
+d PATH            an empty folder
+# nul PATH        that file has a NUL wherever its entry has a newline
+# mode PATH OCTAL the real file's mode
+# errno PATH NAME reading the real file fails so
+# expect ...      a right reading
 """
 
 import re
