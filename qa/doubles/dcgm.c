@@ -1,8 +1,8 @@
 /* A simulated libdcgm, built with -DMAJOR=3 or 4. See gpu_world.h.
  *
  * It keeps the real one's limits and bad habits: 127 fields a group, one unknown id spoiling a
- * group, errors that carry a zero, and the last value living on after an unwatch. Structures are
- * addressed by the byte offsets of NVIDIA's headers.
+ * group, one empty string spoiling a read, errors that carry a zero, and the last value living on
+ * after an unwatch. Structures are addressed by the byte offsets of NVIDIA's headers.
  *
  * "dcgm.GROUP.ENTITY.FIELD" is a value, "!STATUS", "blank" or "old:VALUE", and not supported if
  * missing. "fail.FUNCTION" is a status to return. The engine-wide pause is the file `paused`.
@@ -70,6 +70,11 @@ static int is_profiling(int field)
 static int is_known(int field)
 {
     return (field > 0 && field <= LAST_FIELD) || lookup("dcgm.type.%d", field);
+}
+
+static int is_newest(void)
+{
+    return MAJOR == 4 && !lookup("dcgm.version");
 }
 
 static int is_paused(void)
@@ -235,7 +240,7 @@ static void list_links(unsigned *row, int group, unsigned id)
 
 int dcgmGetNvLinkLinkStatus(uintptr_t handle, unsigned *links)
 {
-    int is_wide = MAJOR == 4 && !lookup("dcgm.version");
+    int is_wide = is_newest();
     int per_gpu = 1 + (is_wide ? 36 : 18), per_switch = 1 + (MAJOR == 3 ? 64 : 256);
     VERSIONED(links, MAJOR == 3 ? 0x030015bc : is_wide ? 0x050042bc : 0x040039bc);
     unsigned *switches = links + 2 + 32 * per_gpu;
@@ -248,18 +253,20 @@ int dcgmGetNvLinkLinkStatus(uintptr_t handle, unsigned *links)
     return OK;
 }
 
-/* GPUs share a PCIe switch in pairs, and each has as many NVLinks to a peer as it has links. */
+/* GPUs share a PCIe switch in pairs, and each has as many NVLinks to a peer as it has links.
+ * Like the real ones, older releases write their layout whatever version is asked for. */
 int dcgmGetDeviceTopology(uintptr_t handle, unsigned gpu, void *topology)
 {
-    VERSIONED(topology, 0x010001c0);
+    int is_wide = is_newest() && AT(unsigned, topology, 0) == 0x02000338;
+    ENTER(1, OK);
     unsigned *count = &AT(unsigned, topology, 72), links = number(lookup("links"), 0);
     AT(uint64_t, topology, 8) = number(lookup("nvml.%u.cpus", gpu), 0);
     *count = 0;
     for (unsigned peer = 0; peer < number(lookup("gpus"), 0); peer++)
         if (peer != gpu) {
-            unsigned *path = count + 1 + 3 * (*count)++;
+            unsigned *path = count + (1 + is_wide) * (1 + 3 * (*count)++);
             path[0] = peer;
-            path[1] = (peer / 2 == gpu / 2 ? 2 : 0x20) | (links ? 0x80 << links : 0);
+            path[1 + is_wide] = (peer / 2 == gpu / 2 ? 2 : 0x20) | (links ? 0x80 << links : 0);
         }
     return OK;
 }
@@ -432,7 +439,8 @@ int dcgmEntitiesGetLatestValues(uintptr_t handle, struct pair *entities, unsigne
     int paused = is_paused();
     for (unsigned e = 0; e < entity_count; e++)
         for (unsigned f = 0; f < field_count; f++, out += 4128) {
-            if (!is_known(fields[f]) || lookup("dcgm.rejects.%d", fields[f]))
+            const char *text = lookup("dcgm.%u.%u.%d", entities[e].group, entities[e].id, fields[f]);
+            if (!is_known(fields[f]) || lookup("dcgm.rejects.%d", fields[f]) || (text && !*text))
                 return GENERIC;
             int64_t time = live ? now : sampled_at(entities[e], fields[f], now);
             fill_value(out, entities[e], fields[f], time, paused);

@@ -26,12 +26,17 @@ def is_running(pid):
 def test_blanks_errors_and_old_values_are_no_value(node):
     world = node.start()
     node.wait("gpu.prof.sm_active", "gpu0", pytest.approx(60))
-    bad = {150: "!-14", 155: "blank", 203: "old:75", 1002: "7.5", 252: 0x7FFFFFF2, 100: -1}
-    world.script({f"dcgm.1.0.{field}": value for field, value in bad.items()})
+    bad = {
+        "temperature": (150, "!-14"),
+        "power": (155, "blank"),
+        "utilization": (203, "old:75"),
+        "prof.sm_active": (1002, "7.5"),
+        "memory.used": (252, 0x7FFFFFF2),
+        "clock.sm": (100, -1),
+    }
+    world.script({f"dcgm.1.0.{field}": value for field, value in bad.values()})
     node.settle()
-    for (
-        name
-    ) in "temperature power utilization time.busy prof.sm_active memory.used clock.sm".split():
+    for name in [*bad, "time.busy"]:
         assert list(node.values(f"gpu.{name}")) == ["gpu1"], name
 
 
@@ -40,6 +45,15 @@ def test_a_field_that_the_engine_refuses_costs_only_itself(node):
     node.start(extra="fields = [140, 150, 155]", states=["degraded"])
     assert "DCGM_FI_DEV_MEMORY_TEMP_CELSIUS" in node.reason()
     node.wait("gpu.temperature", "gpu0", 45)
+
+
+def test_a_value_that_fails_whole_reads_costs_only_itself(node):
+    node.build().field(0, 53, "")
+    world = node.start(extra='fields = ["default", "DCGM_FI_DEV_SERIAL"]')
+    node.wait("gpu.info.serial", "gpu1", "1650001")
+    assert node.values("gpu.temperature") == {"gpu0": 45, "gpu1": 45}
+    world.field(0, 53, "found")
+    node.wait("gpu.info.serial", "gpu0", "found")
 
 
 @pytest.mark.parametrize("engine", ["unix", "nvml"])

@@ -32,7 +32,7 @@ def test_a_field_newer_than_the_table_is_served_raw(node):
     world.field(1, 1601, "new")
     node.start(extra="fields = [1600, 1601, 1602, 155]", states=["degraded"])
     node.wait("gpu.field.1600", "gpu1", 2.5)
-    assert node.values("gpu.field_text.1601") == {"gpu1": "new"}
+    assert node.values("gpu.field.text.1601") == {"gpu1": "new"}
     assert node.values("gpu.field.1601") == node.values("gpu.field.1602") == {}
     assert node.value("gpu.field.155", "gpu0") == 250.5
     assert "DCGM 4.6.0 lacks field 1602" in node.reason()
@@ -69,7 +69,7 @@ def test_a_round_of_readings_is_one_call(node):
 
 @pytest.mark.parametrize(
     ("name", "rows"),
-    [("default-counters", 26), ("dcp-metrics-included", 25), ("1.x-compatibility-metrics", 20)],
+    [("default-counters", 26), ("dcp-metrics-included", 26), ("1.x-compatibility-metrics", 20)],
 )
 def test_the_exporters_own_lists_load(node, name, rows):
     original = SHARED / f"data/dcgm/{name}.csv"

@@ -192,6 +192,15 @@ def test_processes_have_memory_and_load_and_safe_names(node, engine):
     assert node.values("gpu.proc.memory.used") == {}
 
 
+def test_an_older_version_4_has_other_layouts(node):
+    world = node.build()
+    world.links(True, False)
+    world.script({"dcgm.version": "4.2.3"})
+    node.start()
+    assert node.value("nvlink.state", "gpu1.link1") == 2
+    assert node.value("gpu.topology.nvlinks", "gpu1.gpu0") == 1
+
+
 def test_links_and_topology(node, engine):
     world = node.world
     world.links(True, False, True)

@@ -210,7 +210,7 @@ pub fn fixed_metrics() -> Vec<Metric> {
 /// The metrics of a field that the config names by its number.
 pub fn raw_metrics(id: u16) -> [Metric; 2] {
     let forms =
-        [(Form::RawNumber, "field", Type::Double), (Form::RawText, "field_text", Type::String)];
+        [(Form::RawNumber, "field", Type::Double), (Form::RawText, "field.text", Type::String)];
     forms.map(|(form, branch, ty)| {
         let what = if ty == Type::String { "text" } else { "a number" };
         let name = format!("hwperf.gpu.{branch}.{id}");

@@ -40,6 +40,9 @@ pub struct Connection {
     pub engine_version: String,
     /// The engine's major and minor version.
     release: (u32, u32),
+    /// The library's, which decides the layout of structures. Trying each in turn would not do:
+    /// some calls ignore the version word.
+    pub library_release: (u32, u32),
     is_embedded: bool,
     buffer: Vec<FieldValue>,
     /// Stopped after we have disconnected.
@@ -56,13 +59,18 @@ impl Connection {
             engine,
             engine_version: String::new(),
             release: (0, 0),
+            library_release: (0, 0),
             is_embedded: address.is_none(),
             buffer: Vec::new(),
             own_engine: None,
         };
         let ours = version(|info| connection.api().version(info))?;
         let theirs = version(|info| connection.api().engine_version(engine, info))?;
-        if release(&ours).0 > release(&theirs).0 {
+        connection.library_release = release(&ours);
+        if !matches!(connection.library_release.0, 3 | 4) {
+            return Err(Failure::Broken(format!("libdcgm {ours} is neither version 3 nor 4")));
+        }
+        if connection.library_release.0 > release(&theirs).0 {
             let cure = "set gpu.library to the engine's own libdcgm";
             return Err(Failure::Broken(format!(
                 "libdcgm {ours} cannot read an engine {theirs}; {cure}"

@@ -20,7 +20,7 @@ pub struct Error {
 pub type Result<T> = std::result::Result<T, Error>;
 
 impl Error {
-    pub const VERSION_MISMATCH: i32 = -12;
+    pub const GENERIC: i32 = -3;
 
     /// Whether nothing more can be done on this connection.
     pub fn is_fatal(self) -> bool {
@@ -66,7 +66,8 @@ impl<'a> From<&'a CStr> for Text<'a> {
     }
 }
 
-/// A pointer to a structure whose version word tells C which one it is.
+/// A pointer to one of a structure's layouts. C goes by its version word or, if it knows only
+/// one layout, writes that; so none that is older than the library may be passed.
 #[repr(transparent)]
 pub struct Filled<'a>(*mut c_void, std::marker::PhantomData<&'a mut ()>);
 

@@ -265,7 +265,7 @@ impl Backend for Dcgm {
     fn read(&mut self, entities: &[Entity], samples: &mut Vec<Sample>) -> Result<()> {
         let is_wanted =
             |field| !table::is_profiling(field) || self.profiler.fields.contains(&field);
-        self.plan.read(&mut self.connection, is_wanted, samples)?;
+        self.plan.read(&mut self.connection, is_wanted, self.interval.slow(), samples)?;
         for sample in
             samples.iter_mut().filter(|sample| matches!(sample.reading, Reading::Value(_)))
         {
@@ -323,9 +323,10 @@ impl Backend for Dcgm {
 
     fn incidents(&mut self, entities: &[Entity]) -> Result<Option<Vec<Incident>>> {
         let Some(group) = self.health_group else { return Ok(None) };
-        let incidents = self.check_health::<1024>(group, entities);
-        let incidents = incidents
-            .or_else(|error| survey::if_older(error, || self.check_health::<64>(group, entities)));
+        let incidents = match self.connection.library_release {
+            (3, _) => self.check_health::<64>(group, entities),
+            _ => self.check_health::<1024>(group, entities),
+        };
         Ok(survivable(incidents)?.ok())
     }
 

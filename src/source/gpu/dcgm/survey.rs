@@ -15,8 +15,8 @@ use crate::source::gpu::library::Len;
 use crate::source::gpu::selection::Selection;
 use crate::source::gpu::table::id;
 
-/// Usable, and made by `dcgmCreateFakeEntities`.
-const WORKING_STATES: [u32; 2] = [1, 5];
+/// Usable, a model that DCGM only half supports, and made by `dcgmCreateFakeEntities`.
+const WORKING_STATES: [u32; 3] = [1, 2, 5];
 
 /// A GPU's CPUs, and for each other GPU the bits that describe the path to it.
 type Neighbourhood = ([u64; 8], Vec<(u32, u64)>);
@@ -98,11 +98,11 @@ impl Surveyor {
             let identity = self.identities.entry(gpu).or_default();
             identity.index = gpu;
             if identity.bus_id.is_none() && !is_lost {
-                let fields = [id::MINOR, id::UUID, id::NAME, id::BUS_ID];
-                let [minor, uuid, model, bus_id] =
-                    ask(connection, Pair { group: group::GPU, id: gpu }, fields)?;
-                identity.minor = minor.as_ref().and_then(Value::as_u64);
-                [identity.uuid, identity.model, identity.bus_id] = [uuid, model, bus_id].map(text);
+                let mut ask = |field| ask(connection, Pair { group: group::GPU, id: gpu }, field);
+                identity.minor = ask(id::MINOR)?.as_ref().and_then(Value::as_u64);
+                identity.uuid = text(ask(id::UUID)?);
+                identity.model = text(ask(id::NAME)?);
+                identity.bus_id = text(ask(id::BUS_ID)?);
             }
             inventory.add_gpu(gpu, identity, is_lost);
         }
@@ -114,7 +114,7 @@ impl Surveyor {
         if entries != self.mig {
             self.profiles.clear();
             for entry in &entries {
-                let [name] = ask(connection, entry.entity, [id::NAME])?;
+                let name = ask(connection, entry.entity, id::NAME)?;
                 let name = text(name).and_then(|name| Some(name.rsplit(' ').next()?.to_owned()));
                 self.profiles.insert(entry.entity, name.unwrap_or(format!("{}g", entry.slices)));
             }
@@ -142,8 +142,10 @@ impl Surveyor {
         inventory: &mut Inventory,
     ) -> Result<()> {
         if let Entry::Vacant(entry) = self.neighbourhoods.entry(handle) {
-            let found = neighbourhood::<u64>(connection, handle)
-                .or_else(|error| if_older(error, || neighbourhood::<u32>(connection, handle)));
+            let found = match connection.library_release >= (4, 6) {
+                true => neighbourhood::<u64>(connection, handle),
+                false => neighbourhood::<u32>(connection, handle),
+            };
             entry.insert(survivable(found)?.unwrap_or_default());
         }
         let Some((cpus, paths)) = self.neighbourhoods.get(&handle) else { return Ok(()) };
@@ -163,17 +165,13 @@ impl Surveyor {
     }
 }
 
-/// Reads fields from the driver, without a watch.
-fn ask<const N: usize>(
-    connection: &mut Connection,
-    entity: Pair,
-    fields: [u16; N],
-) -> Result<[Option<Value>; N]> {
-    let values = survivable(connection.latest(&[entity], &fields, true))?.unwrap_or_default();
-    Ok(fields.map(|field| match decode(values.iter().find(|value| value.field == field)?) {
-        Reading::Value(value) => Some(value),
+/// Reads a field from the driver, without a watch. One at a time, as any may fail a whole read.
+fn ask(connection: &mut Connection, entity: Pair, field: u16) -> Result<Option<Value>> {
+    let values = survivable(connection.latest(&[entity], &[field], true))?.unwrap_or_default();
+    Ok(match values.first().map(decode) {
+        Some(Reading::Value(value)) => Some(value),
         _ => None,
-    }))
+    })
 }
 
 fn text(value: Option<Value>) -> Option<String> {
@@ -181,11 +179,6 @@ fn text(value: Option<Value>) -> Option<String> {
         Value::Text(text) => Some(text.to_string()),
         _ => None,
     }
-}
-
-/// Tries an older version of a structure, if the library did not know the newer one.
-pub fn if_older<T>(error: Error, older: impl FnOnce() -> ffi::Result<T>) -> ffi::Result<T> {
-    if error.code == Error::VERSION_MISMATCH { older() } else { Err(error) }
 }
 
 fn list(connection: &Connection, group: u32) -> Result<Vec<u32>> {
@@ -214,9 +207,11 @@ fn vgpus(connection: &mut Connection, gpu: u32) -> Result<Vec<u32>> {
 }
 
 fn link_states(connection: &Connection) -> Result<LinkStates> {
-    let found = links::<36, 256>(connection)
-        .or_else(|error| if_older(error, || links::<18, 256>(connection)))
-        .or_else(|error| if_older(error, || links::<18, 64>(connection)));
+    let found = match connection.library_release {
+        (4, 6..) => links::<36, 256>(connection),
+        (4, _) => links::<18, 256>(connection),
+        _ => links::<18, 64>(connection),
+    };
     Ok(survivable(found)?.unwrap_or_default())
 }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::ffi::CString;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
@@ -150,6 +150,10 @@ pub struct Plan {
     pub routes: FxHashMap<(Pair, u16), (usize, u16)>,
     /// Selected fields that cannot be asked of this release for some entity.
     pub unknown: BTreeSet<u16>,
+    /// Fields that fail any read that they are part of, as one does whose value is empty text.
+    spoilers: BTreeSet<u16>,
+    /// When those were last read.
+    spoilers_read: Option<Instant>,
 }
 
 impl Plan {
@@ -190,29 +194,73 @@ impl Plan {
 
     /// A call costs the same however much it brings, so each brings as much as it may.
     pub fn read(
-        &self,
+        &mut self,
         connection: &mut Connection,
         is_wanted: impl Fn(u16) -> bool,
+        slow: Duration,
         samples: &mut Vec<Sample>,
     ) -> Result<()> {
+        let are_spoilers_due = self.spoilers_read.is_none_or(|then| then.elapsed() >= slow);
         let (most_entities, most_values) = connection.limits();
         for batch in &self.batches {
-            let fields: Vec<u16> =
-                batch.fields.iter().copied().filter(|&id| is_wanted(id)).collect();
+            let fields = batch.fields.iter().copied().filter(|&id| is_wanted(id));
+            let (spoilers, fields): (Vec<u16>, Vec<u16>) =
+                fields.partition(|id| self.spoilers.contains(id));
             for fields in fields.chunks(abi::MAX_FIELDS) {
                 for entities in batch.entities.chunks(most_entities.min(most_values / fields.len()))
                 {
-                    samples.extend(connection.latest(entities, fields, false)?.iter().filter_map(
-                        |value| {
-                            let &(entity, field) = self.routes.get(&(value.entity, value.field))?;
-                            let reading = decode(value);
-                            let stamp = if value.status == 0 { value.stamp } else { 0 };
-                            Some(Sample { entity, field, stamp, reading })
-                        },
-                    ));
+                    let found = self.read_around_spoilers(connection, entities, fields, samples)?;
+                    self.spoilers.extend(found);
+                }
+            }
+            // Each for itself, since the other entities' values may be fine.
+            for field in spoilers.into_iter().filter(|_| are_spoilers_due) {
+                self.spoilers_read = Some(Instant::now());
+                let mut is_cured = true;
+                for &entity in &batch.entities {
+                    is_cured &=
+                        survivable(self.fetch(connection, &[entity], &[field], samples))?.is_ok();
+                }
+                if is_cured {
+                    self.spoilers.remove(&field);
                 }
             }
         }
+        Ok(())
+    }
+
+    /// Halves a read that fails until it has found the fields that are to blame, and gives them.
+    fn read_around_spoilers(
+        &self,
+        connection: &mut Connection,
+        entities: &[Pair],
+        fields: &[u16],
+        samples: &mut Vec<Sample>,
+    ) -> Result<Vec<u16>> {
+        match self.fetch(connection, entities, fields, samples) {
+            Err(error) if error.code == Error::GENERIC && fields.len() == 1 => Ok(fields.to_vec()),
+            Err(error) if error.code == Error::GENERIC => {
+                let (first, second) = fields.split_at(fields.len() / 2);
+                let mut found = self.read_around_spoilers(connection, entities, first, samples)?;
+                found.extend(self.read_around_spoilers(connection, entities, second, samples)?);
+                Ok(found)
+            }
+            outcome => Ok(outcome.map(|()| Vec::new())?),
+        }
+    }
+
+    fn fetch(
+        &self,
+        connection: &mut Connection,
+        entities: &[Pair],
+        fields: &[u16],
+        samples: &mut Vec<Sample>,
+    ) -> ffi::Result<()> {
+        samples.extend(connection.latest(entities, fields, false)?.iter().filter_map(|value| {
+            let &(entity, field) = self.routes.get(&(value.entity, value.field))?;
+            let stamp = if value.status == 0 { value.stamp } else { 0 };
+            Some(Sample { entity, field, stamp, reading: decode(value) })
+        }));
         Ok(())
     }
 }
