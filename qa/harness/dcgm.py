@@ -19,6 +19,49 @@ def gives(value: object) -> dict[str, object]:
     return {"FunctionReturn": 0, "ReturnValue": value}
 
 
+def details(peer: str) -> dict[str, object]:
+    """Much else that NVML can say, with no two numbers alike."""
+    numbers = {
+        "FanSpeed": 41,
+        "PerformanceState": 2,
+        "ComputeMode": 3,
+        "PersistenceMode": 1,
+        "PowerManagementLimit": 690_000,
+        "PowerManagementDefaultLimit": 700_000,
+        "EnforcedPowerLimit": 650_000,
+        "PcieReplayCounter": 13,
+        "MaxPcieLinkGeneration": 5,
+        "MaxPcieLinkWidth": 16,
+        "CurrPcieLinkGeneration": 4,
+        "CurrPcieLinkWidth": 8,
+        "VbiosVersion": "96.00.74",
+        "InforomImageVersion": "G520.0200",
+        "PowerManagementLimitConstraints": {"minLimit": 200_000, "maxLimit": 710_000},
+        "EncoderUtilization": {"utilization": 5, "samplingPeriodUs": 1000},
+        "DecoderUtilization": {"utilization": 6, "samplingPeriodUs": 1000},
+        "BAR1MemoryInfo": {"bar1Total": 90 * MIB, "bar1Free": 80 * MIB, "bar1Used": 10 * MIB},
+        "RowRemapperHistogram": {"max": 2550, "high": 7, "partial": 3, "low": 2, "none": 1},
+        "GpuFabricInfoV": {"version": 3, "status": 0, "cliqueId": 77, "state": 3, "healthMask": 10},
+        "PlatformInfo": {"version": 2, "slotNumber": 9, "trayIndex": 4, "hostId": 1, "moduleId": 3},
+    }
+    by_kind = {
+        "MaxClockInfo": 2000,
+        "ApplicationsClock": 1500,
+        "TemperatureThreshold": 90,
+        "InforomVersion": 1,
+    }
+    errors = {
+        kind: {span: {n: gives(100 * kind + 10 * span + n) for n in range(8)} for span in range(2)}
+        for kind in range(2)
+    }
+    return {
+        **{key: gives(value) for key, value in numbers.items()},
+        **{key: {n: gives(first + n) for n in range(4)} for key, first in by_kind.items()},
+        "MemoryErrorCounter": errors,
+        "P2PStatus": {peer: {2: gives(0)}},
+    }
+
+
 def injected_gpu(gpu: int, has_gpm: bool) -> dict[str, object]:
     """An H100, in NVML's units."""
     bus_id = f"00000000:{24 + gpu:02X}:00.0"
@@ -27,7 +70,7 @@ def injected_gpu(gpu: int, has_gpm: bool) -> dict[str, object]:
     process = {"pid": 1, "usedGpuMemory": 3 << 30}
     outside_mig = {"gpuInstanceId": 2**32 - 1, "computeInstanceId": 2**32 - 1}
     field = {"scopeId": 0, "timestamp": 0, "latencyUsec": 1, "valueType": 3, "nvmlReturn": 0}
-    loads = {1: 70, 2: 60, 5: 25, 20: 100}
+    loads = {metric: metric % 100 for metric in range(1, 261)} | {1: 70, 2: 60, 5: 25, 20: 100}
     device: dict[str, object] = {
         "Name": gives(H100),
         "UUID": gives(UUIDS[gpu]),
@@ -52,6 +95,7 @@ def injected_gpu(gpu: int, has_gpm: bool) -> dict[str, object]:
         "CpuAffinity": gives([0xFF, *[0] * 7]),
     }
     if has_gpm:
+        device |= details(UUIDS[1 - gpu])
         device["QueryDeviceSupport"] = gives({"version": 1, "isSupportedDevice": 1})
         device["GpmMetrics"] = gives({n: gives({"value": load}) for n, load in loads.items()})
     return device
@@ -83,9 +127,9 @@ class RealDcgm:
             "NVML_YAML_FILE": str(folder / "gpus.yaml"),
         }
 
-    def config(self, engine: str, extra: str = "") -> str:
+    def config(self, engine: str, extra: str = "", interval: str = "200ms") -> str:
         return (
-            f'[gpu]\nengine = "{engine}"\ninterval = "200ms"\nlibrary = "{self.library}"\n'
+            f'[gpu]\nengine = "{engine}"\ninterval = "{interval}"\nlibrary = "{self.library}"\n'
             f'nvml_library = "{self.nvml}"\nhostengine = "{self.hostengine}"\n{extra}\n'
         )
 

@@ -2,11 +2,19 @@
 
 import json
 import re
+from pathlib import Path
 
 import pytest
 
 from harness import wait_for
 from harness.gpu import World
+
+
+def is_running(pid):
+    try:
+        return ") Z " not in Path(f"/proc/{pid}/stat").read_text()
+    except OSError:
+        return False
 
 
 class Node:

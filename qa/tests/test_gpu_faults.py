@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import pytest
-from gpu_support import node  # noqa: F401
+from gpu_support import is_running, node  # noqa: F401
 
 from harness import NOBODY, run, wait_for
 from harness.gpu import H100
@@ -16,11 +16,6 @@ from harness.gpu import H100
 
 def children(pid):
     return [int(child) for child in run("pgrep", "-P", pid, check=False).stdout.split()]
-
-
-def is_running(pid):
-    stat = Path(f"/proc/{pid}/stat")
-    return stat.exists() and ") Z " not in stat.read_text()
 
 
 def test_blanks_errors_and_old_values_are_no_value(node):
@@ -33,6 +28,7 @@ def test_blanks_errors_and_old_values_are_no_value(node):
         "prof.sm_active": (1002, "7.5"),
         "memory.used": (252, 0x7FFFFFF2),
         "clock.sm": (100, -1),
+        "memory.temperature": (140, 0),
     }
     world.script({f"dcgm.1.0.{field}": value for field, value in bad.values()})
     node.settle()

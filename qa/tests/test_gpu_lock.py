@@ -7,7 +7,7 @@ import os
 import signal
 
 import pytest
-from gpu_support import node  # noqa: F401
+from gpu_support import is_running, node  # noqa: F401
 
 from harness import wait_for
 from harness.gpu import A100, H100
@@ -96,6 +96,16 @@ def test_profiling_is_tried_again_while_a_profiler_lingers(node):
     world.script({"fail.profiling": None})
     node.wait("gpu.prof.sm_active", "gpu0", SM_ACTIVE)
     node.pmcd.wait_for_state("gpu", "ok")
+
+
+def test_stopping_the_agent_leaves_others_profiling(node):
+    world = start(node)
+    agent = node.pmcd.agent_pid()
+    node.pmcd.tool("lock", "--", "true")
+    node.pmcd.wait_for_held(False, "gpu")
+    node.pmcd.halt()
+    wait_for(lambda: not is_running(agent), "the agent to end")
+    assert not world.is_paused()
 
 
 def crash_under_the_lock(node):

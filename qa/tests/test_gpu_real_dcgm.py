@@ -101,6 +101,29 @@ def test_every_field_is_accepted_across_a_lock_and_a_reload(node, dcgm, engine):
     node.wait("gpu.field.155", "gpu0", 250.5)
 
 
+def test_the_fallback_agrees_with_dcgm_on_the_same_nvml(node, dcgm):
+    needs_version_4(dcgm, "all of these values")
+
+    def values_through(engine):
+        node.pmcd.halt()
+        start(node, dcgm, engine, extra='fields = ["all"]')
+        node.wait("gpu.prof.cycles.fp16", "gpu1", 60)
+        own = ("engine", "health", "enabled", "covered", "time", "bytes", "unsupported")
+        served = node.pmcd.fetch("hwperf.gpu").items()
+        return {
+            name: v["gpu1"]
+            for name, v in served
+            if "gpu1" in v and not set(name.split(".")) & set(own)
+        }
+
+    theirs, ours = values_through("embedded"), values_through("nvml")
+    common = theirs.keys() & ours.keys()
+    assert {name: ours[name] for name in common} == pytest.approx({n: theirs[n] for n in common})
+    assert len(common) > 170
+    # This NVML has neither, for which DCGM gives 0.
+    assert not {"hwperf.gpu.memory.temperature", "hwperf.gpu.power_instant"} & theirs.keys()
+
+
 def test_injected_xids_are_counted(node, dcgm):
     start(node, dcgm)
     for code in 31, 31, 43:

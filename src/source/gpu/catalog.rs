@@ -1,6 +1,6 @@
 //! The names, descriptors and help of every GPU metric.
 
-use super::family::{Family, Form};
+use super::family::{Family, Form, field_of};
 use super::table::{self, Field, Pace};
 use crate::metric::Semantics::{Counter, Discrete, Instant};
 use crate::metric::{Indom, Metric, MetricId, Semantics, Type, Unit};
@@ -13,6 +13,7 @@ const GPUS: Indom = Family::Gpu.indom();
 const THROTTLE_ACTIVE_CLUSTER: u32 = 1010;
 const THROTTLE_EVENTS_CLUSTER: u32 = 1011;
 const PROFILED_CLUSTER: u32 = 1012;
+const COVERED_CLUSTER: u32 = 1013;
 
 /// The bits of `hwperf.gpu.throttle.reasons`, lowest first.
 pub const THROTTLE_REASONS: [(&str, &str); 9] = [
@@ -40,6 +41,15 @@ pub fn throttle_events(bit: usize) -> MetricId {
 
 pub fn profiled_time(family: Family) -> MetricId {
     MetricId::new(PROFILED_CLUSTER, family as u32)
+}
+
+pub fn covered_time(family: Family) -> MetricId {
+    MetricId::new(COVERED_CLUSTER, family as u32)
+}
+
+/// Whether a metric has no value under the lock.
+pub fn is_given_up(id: MetricId) -> bool {
+    id.cluster() == COVERED_CLUSTER || field_of(id).is_some_and(table::is_profiling)
 }
 
 /// Whether a metric tells for how long others were measured, and so is served when they are not.
@@ -203,6 +213,7 @@ pub fn fixed_metrics() -> Vec<Metric> {
         }
     }
     metrics.extend(PROFILED_FAMILIES.map(profiled_metric));
+    metrics.extend(PROFILED_FAMILIES.map(covered_metric));
     metrics.extend((0..THROTTLE_REASONS.len()).flat_map(throttle_metrics));
     metrics
 }
@@ -281,6 +292,14 @@ fn profiled_metric(family: Family) -> Metric {
     of_family(family, profiled_time(family), "prof.enabled", descriptor, summary, help)
 }
 
+fn covered_metric(family: Family) -> Metric {
+    let help = "Equal to prof.enabled, but with no value whenever the profiling fields have none. \
+                In a replayed archive the two differ exactly where PCP interpolates across a gap.";
+    let summary = "Time that the profiling counters cover, while they have values";
+    let descriptor = (Type::U64, Counter, Unit::NANOSECONDS);
+    of_family(family, covered_time(family), "prof.covered", descriptor, summary, help.into())
+}
+
 fn throttle_metrics(bit: usize) -> [Metric; 2] {
     let (name, cause) = THROTTLE_REASONS[bit];
     let active = of_family(
@@ -306,7 +325,7 @@ fn throttle_metrics(bit: usize) -> [Metric; 2] {
 mod tests {
     use std::collections::HashSet;
 
-    use super::super::family::{HIGHEST_FIELD, field_of};
+    use super::super::family::HIGHEST_FIELD;
     use super::*;
 
     #[test]

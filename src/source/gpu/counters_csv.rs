@@ -25,7 +25,13 @@ pub struct CsvRow {
 /// The good rows, and the line and cause of each bad one.
 pub fn parse(text: &str) -> (Vec<CsvRow>, Vec<(usize, String)>) {
     let (mut rows, mut faults) = (Vec::new(), Vec::new());
-    let lines = (1..).zip(text.lines()).filter_map(|(line, text)| Some((line, columns(text)?)));
+    let mut is_in_quotes = false;
+    let lines = (1..).zip(text.lines()).filter_map(|(line, text)| {
+        let cells = columns(text)?;
+        let is_help = is_in_quotes && !cells.0.contains('_') && !TYPES.contains(&cells.1);
+        is_in_quotes = (text.matches('"').count() % 2 == 1) != is_help;
+        (!is_help).then_some((line, cells))
+    });
     for (count, (line, (name, kind))) in lines.enumerate() {
         if count == MAX_ROWS || faults.len() == MAX_FAULTS {
             let limits = format!("{MAX_ROWS} rows or {MAX_FAULTS} bad ones");
@@ -118,6 +124,7 @@ mod tests {
             "\"# a\",,\n\"DCGM_FI_DEV_GPU_TEMP\",\"gauge\",\"a, b\"\n,,\n\"155\",\"Gauge\",\"\"",
             "sep=;\nField;Type;Help\nDCGM_FI_DEV_GPU_TEMP;gauge;a, b\n155;gauge;c\n;;",
             "DCGM_FI_DEV_GPU_TEMP\tgauge\ta, b\n155\tgauge\tc",
+            "150,gauge,\"a\nlong, long\nhelp\"\n155,gauge,",
             "  # indented\nDCGM_FI_DEV_GPU_TEMP # hot\n155\nDCGM_EXP_P2P_STATUS, gauge, x",
         ] {
             assert_eq!(ids(text), [150, 155], "{text}");

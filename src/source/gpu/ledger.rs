@@ -91,7 +91,7 @@ impl Ledger {
         at: Moment,
         snapshot: &mut Snapshot,
     ) {
-        let mut profiled: FxHashMap<usize, i64> = FxHashMap::default();
+        let mut profiled: FxHashMap<usize, Option<i64>> = FxHashMap::default();
         for sample in samples {
             let Some(field) = selection.fields.get(&sample.field) else { continue };
             let entity = &entities[sample.entity];
@@ -103,22 +103,27 @@ impl Ledger {
             if selection.raw.contains(&field.id) && family == Family::Gpu {
                 publish_raw(sample, cell, instance, at.now, snapshot);
             }
-            if cell.value.is_none() {
-                continue;
-            }
+            let stamp = cell.value.as_ref().map(|_| sample.stamp);
             if table::is_profiling(field.id) {
                 let newest = profiled.entry(sample.entity).or_default();
-                *newest = sample.stamp.max(*newest);
-            } else if field.id == id::UTILIZATION {
+                *newest = stamp.max(*newest);
+            } else if field.id == id::UTILIZATION && stamp.is_some() {
                 self.add_time((catalog::ENABLED, instance), gap, snapshot);
             }
         }
         for (entity, stamp) in profiled {
-            let key =
-                (catalog::profiled_time(entities[entity].family), entities[entity].instance.id);
+            let (family, instance) = (entities[entity].family, entities[entity].instance.id);
+            let key = (catalog::profiled_time(family), instance);
             let cell = self.cells.entry(key).or_default();
-            let gap = cell.advance(stamp, interval.lifetime(Pace::Fast), at);
-            self.add_time(key, gap.unwrap_or_default(), snapshot);
+            let Some(stamp) = stamp else {
+                cell.stamp = None;
+                snapshot.remove(catalog::covered_time(family), instance);
+                continue;
+            };
+            let (gap, expires) =
+                (cell.advance(stamp, interval.lifetime(Pace::Fast), at), cell.expires);
+            let total = self.add_time(key, gap.unwrap_or_default(), snapshot);
+            snapshot.put(catalog::covered_time(family), instance, total, expires);
         }
     }
 
@@ -158,10 +163,11 @@ impl Ledger {
         cell.value.as_ref().filter(|_| cell.is_fresh(now))
     }
 
-    fn add_time(&mut self, key: (MetricId, u32), time: Duration, snapshot: &mut Snapshot) {
+    fn add_time(&mut self, key: (MetricId, u32), time: Duration, snapshot: &mut Snapshot) -> u64 {
         let cell = self.cells.entry(key).or_default();
         cell.total = cell.total.saturating_add(time.as_nanos() as u64);
         snapshot.put(key.0, key.1, cell.total, None);
+        cell.total
     }
 }
 

@@ -45,13 +45,15 @@ use super::{Context, Fetch, Health, Revision, Source, State};
 use crate::metric::{Indom, Instance, Metric, MetricId, Values};
 use crate::sysroot::Sysroot;
 
-const NO_DRIVER: &str = "the NVIDIA driver is not loaded";
+const NO_DRIVER: &str = "NVIDIA's driver for discrete GPUs is not loaded";
 const NVIDIA_VENDOR: &str = "0x10de";
 /// How often the health of a worker that is stuck is looked at again.
 const STUCK_RECHECK: Duration = Duration::from_secs(10);
 
+/// A Jetson with nvgpu loads the driver only for its display, and has a source of its own.
 fn has_driver(sysroot: &Sysroot) -> bool {
-    ["/proc/driver/nvidia", "/dev/nvidiactl"].iter().any(|path| sysroot.join(path).exists())
+    let has = |path| sysroot.join(path).exists();
+    (has("/proc/driver/nvidia") || has("/dev/nvidiactl")) && !has("/sys/module/nvgpu")
 }
 
 /// An engine of our own needs these for profiling and MIG, to read XIDs from the kernel log, and
@@ -143,7 +145,7 @@ impl Source for Gpu {
 
     fn read(&mut self, id: MetricId, fetch: &Fetch, out: &mut Values) {
         // The worker may be stuck in a call, and not yet know of the lock.
-        if !session::is_profiling_metric(id) || self.context.gpu_gate.is_open() {
+        if !catalog::is_given_up(id) || self.context.gpu_gate.is_open() {
             self.board.lock().snapshot.read(id, fetch.now, out);
         }
     }

@@ -74,12 +74,22 @@ impl Processes {
         for watched in &mut self.gpus {
             let processes = watched.device.processes().ok();
             watched.count = processes.as_ref().map(Vec::len);
-            let Some(processes) = processes.filter(|list| !list.is_empty()) else { continue };
+            let gpu = watched.gpu.instance.id;
+            let Some(processes) = processes else {
+                // They are probably still there, and their counters must not start again.
+                for (key, old) in before.extract_if((gpu, 0)..=(gpu, u32::MAX), |_, _| true) {
+                    self.tracked.insert(key, Tracked { memory: None, loads: None, ..old });
+                }
+                continue;
+            };
+            if processes.is_empty() {
+                continue;
+            }
             let samples = watched.device.process_samples(watched.since).ok();
             let newest = samples.iter().flatten().map(|sample| sample.timestamp).max();
             watched.since = newest.unwrap_or(watched.since);
             for process in processes {
-                let key = (watched.gpu.instance.id, process.pid);
+                let key = (gpu, process.pid);
                 let stat = sysroot.read(format!("/proc/{}/stat", process.pid));
                 let (command, started) = stat.as_deref().and_then(parse_stat).unzip();
                 let known =

@@ -7,7 +7,7 @@ use super::backend::{Note, Reading, Result, Sample, stamp_now};
 use super::board::SharedBoard;
 use super::connect::Connected;
 use super::events::Events;
-use super::family::{Family, field_of};
+use super::family::Family;
 use super::handover::Handover;
 use super::inventory::{Entity, Inventory, readable};
 use super::ledger::{Ledger, Moment};
@@ -15,9 +15,9 @@ use super::nvml::Nvml;
 use super::processes::Processes;
 use super::selection::Selection;
 use super::settings::Settings;
-use super::table::{self, Field, Pace};
+use super::table::{Field, Pace};
 use super::{catalog, health};
-use crate::metric::{Instance, MetricId, Value, Values};
+use crate::metric::{Instance, Value, Values};
 use crate::source::snapshot::Snapshot;
 use crate::source::{Context, State};
 
@@ -33,10 +33,6 @@ pub struct Records {
     known_gpus: BTreeMap<u32, Instance>,
     samples: u64,
     read_time: Duration,
-}
-
-pub fn is_profiling_metric(metric: MetricId) -> bool {
-    field_of(metric).is_some_and(table::is_profiling)
 }
 
 pub struct Session {
@@ -127,10 +123,10 @@ impl Session {
         Ok(self.handover.due.map_or(self.sample_due, |due| due.min(self.sample_due)))
     }
 
-    fn follow_gate(&mut self, records: &mut Records) -> Result<()> {
+    pub fn follow_gate(&mut self, records: &mut Records) -> Result<()> {
         if self.handover.follow_gate(&mut *self.connected.backend, &self.inventory.entities)? {
             let profiled = catalog::PROFILED_FAMILIES.map(catalog::profiled_time);
-            let is_affected = |metric| is_profiling_metric(metric) || profiled.contains(&metric);
+            let is_affected = |metric| catalog::is_given_up(metric) || profiled.contains(&metric);
             records.ledger.interrupt(is_affected, &mut self.board.lock().snapshot);
         }
         Ok(())

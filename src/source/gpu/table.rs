@@ -14,8 +14,10 @@ pub mod id {
     pub const MINOR: u16 = 55;
     pub const BUS_ID: u16 = 57;
     pub const THROTTLE_REASONS: u16 = 112;
+    pub const MEMORY_TEMPERATURE: u16 = 140;
     pub const TEMPERATURE: u16 = 150;
     pub const POWER: u16 = 155;
+    pub const INSTANT_POWER: u16 = 157;
     pub const SLOWDOWN_TEMPERATURE: u16 = 158;
     pub const ENFORCED_POWER_LIMIT: u16 = 164;
     pub const PCIE_REPLAYS: u16 = 202;

@@ -25,6 +25,7 @@ struct Watched {
     moved: Instant,
     valued: Instant,
     has_delivered: bool,
+    is_blank: bool,
 }
 
 pub struct Watchdog(Vec<Watched>);
@@ -39,6 +40,7 @@ impl Watchdog {
                     moved: now,
                     valued: now,
                     has_delivered: false,
+                    is_blank: false,
                 })
                 .collect(),
         )
@@ -70,6 +72,9 @@ impl Watchdog {
                     }
                 }
             }
+            if watched.stamp > last {
+                watched.is_blank = watched.valued != now;
+            }
         }
     }
 
@@ -79,10 +84,13 @@ impl Watchdog {
     }
 
     pub fn verdict(&self, patience: Duration, now: Instant) -> Verdict {
+        // The first samples of a watch are always blank.
+        let is_paused = |watched: &Watched| {
+            watched.is_blank && (watched.has_delivered || now - watched.valued > patience)
+        };
         if let Some(stalled) = self.0.iter().find(|watched| now - watched.moved > patience) {
             Verdict::Stalled(stalled.gpu)
-        } else if !self.0.is_empty() && self.0.iter().all(|watched| now - watched.valued > patience)
-        {
+        } else if !self.0.is_empty() && self.0.iter().all(is_paused) {
             Verdict::PausedByOthers
         } else {
             Verdict::Fine

@@ -127,7 +127,7 @@ impl Worker {
             let orders = std::mem::take(&mut *waiting);
             drop(waiting);
             if orders.must_stop {
-                return self.disconnect();
+                return self.start_over();
             }
             if let Some(new) = orders.settings {
                 settings = new;
@@ -196,6 +196,10 @@ impl Worker {
     }
 
     fn start_over(&mut self) {
+        // A lock may have only just ended, and we may not be back to end our pause.
+        if let Some(session) = self.session.as_mut().filter(|_| self.context.gpu_gate.is_open()) {
+            let _ = session.follow_gate(&mut self.records);
+        }
         self.disconnect();
         (self.retry_due, self.retry_wait) = (Instant::now(), FIRST_RETRY);
     }

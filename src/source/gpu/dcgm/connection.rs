@@ -10,6 +10,7 @@ use crate::source::gpu::family::Family;
 use crate::source::gpu::inventory::Entity;
 use crate::source::gpu::library::c_text;
 use crate::source::gpu::settings::Address;
+use crate::source::gpu::table::id;
 
 const CONNECT_TIMEOUT_MS: u32 = 5000;
 const AUTOMATIC_MODE: u32 = 1;
@@ -188,6 +189,13 @@ pub fn integer(number: i64) -> Reading {
 pub fn decode(value: &FieldValue) -> Reading {
     let word = *value.bytes.first_chunk().unwrap_or(&[0; 8]);
     match (value.status, value.kind as u8) {
+        // For these two, DCGM overlooks NVML's "not supported" and passes on a zero.
+        (0, _)
+            if word == [0; 8]
+                && [id::MEMORY_TEMPERATURE, id::INSTANT_POWER].contains(&value.field) =>
+        {
+            Reading::Unsupported
+        }
         (-6, _) => Reading::Unsupported,
         (0, b'i' | b't') => integer(i64::from_ne_bytes(word)),
         (0, b'd') => match f64::from_ne_bytes(word) {

@@ -109,7 +109,8 @@ impl Dcgm {
     }
 
     fn timing(&self, pace: Pace) -> Timing {
-        let keep = if pace == Pace::Event { EVENT_HISTORY } else { self.interval.lifetime(pace) };
+        let least = if pace == Pace::Event { EVENT_HISTORY } else { Duration::ZERO };
+        let keep = self.interval.lifetime(pace).max(least);
         Timing { period: self.interval.period(pace), keep }
     }
 
@@ -266,9 +267,7 @@ impl Backend for Dcgm {
         let is_wanted =
             |field| !table::is_profiling(field) || self.profiler.fields.contains(&field);
         self.plan.read(&mut self.connection, is_wanted, self.interval.slow(), samples)?;
-        for sample in
-            samples.iter_mut().filter(|sample| matches!(sample.reading, Reading::Value(_)))
-        {
+        for sample in samples.iter_mut() {
             let since = match sample.field {
                 field if table::is_profiling(field) => self.profiled_since,
                 // MIG handles are used again, so an older value may be another instance's.
@@ -278,7 +277,7 @@ impl Backend for Dcgm {
             if sample.field == id::XID {
                 self.xid_stamps.0 = self.xid_stamps.0.max(sample.stamp);
             }
-            if sample.stamp < since {
+            if sample.stamp < since && sample.reading != Reading::Unsupported {
                 sample.reading = Reading::Missing;
             }
         }

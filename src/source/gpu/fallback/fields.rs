@@ -1,5 +1,6 @@
 //! DCGM's fields from NVML's calls, in DCGM's units.
 
+use super::rack;
 use crate::metric::Value;
 use crate::source::gpu::library::{Len, c_text};
 use crate::source::gpu::nvml::{Device, Error, Result, ffi, fill, text};
@@ -9,6 +10,7 @@ pub const UNSUPPORTED: Error = Error { call: "", code: 3 };
 /// As a field's scope: the sum over all links.
 pub const ALL_LINKS: u32 = u32::MAX;
 const MIB: u64 = 1 << 20;
+const MEMORY_TEMPERATURE: u32 = 82;
 const CORRUPT_INFOROM: i32 = 14;
 
 /// How the field table's `nvml` column says that a field is found.
@@ -40,7 +42,9 @@ pub fn nvml_field(device: &Device, field: u32, scope: u32) -> Result<Value> {
     let mut value = ffi::FieldValue { field, scope, ..Default::default() };
     device.api().field(device.handle, Len::FULL, &mut value)?;
     let [a, b, c, d, ..] = value.bytes;
-    Ok(match (value.status, value.kind) {
+    // Driver 545 calls this integer a double.
+    let kind = if field == MEMORY_TEMPERATURE { 1 } else { value.kind };
+    Ok(match (value.status, kind) {
         (0, 0) => f64::from_ne_bytes(value.bytes).into(),
         (0, 1) => u32::from_ne_bytes([a, b, c, d]).into(),
         (0, 2 | 3) => u64::from_ne_bytes(value.bytes).into(),
@@ -90,6 +94,8 @@ pub fn read(device: &Device, field: &Field) -> Result<Value> {
                 .map(Value::from)
         }
         Route::Gpm(_) => Err(UNSUPPORTED),
+        Route::Call if matches!(field.id, 170..=175) => rack::fabric(device, field.id),
+        Route::Call if matches!(field.id, 571..=577) => rack::platform(device, field.id),
         Route::Call if field.kind.name == "text" => read_text(device, field.id).map(Value::from),
         Route::Call if field.kind.name == "watts" => {
             milliwatts(device, field.id).map(|milliwatts| (f64::from(milliwatts) / 1e3).into())
@@ -153,6 +159,7 @@ fn read_number(device: &Device, field: u16) -> Result<Value> {
             let [total, free, used] = fill(|sizes| api.bar1(gpu, sizes))?;
             ([total, 0, used, free][offset(90)] / MIB).into()
         }
+        64 => peers(device)?.into(),
         112 => fill::<u64>(|bits| api.throttle_reasons(gpu, bits))?.into(),
         153 => {
             let mut answer = [ffi::version::<[u32; 2]>(1), 0];
@@ -195,6 +202,7 @@ fn read_word(device: &Device, field: u16) -> Result<u32> {
         66 => fill(|mode| api.persistence(gpu, mode)),
         67 => fill(|mode| api.mig_mode(gpu, mode, &mut 0)),
         69 => fill(|count| api.mig_capacity(gpu, count)),
+        74 => fill(|state| api.confidential(state)).map(|[_, is_on, _]| is_on),
         83 => fill(|sum| api.inforom_checksum(gpu, sum)),
         84 => match api.validate_inforom(gpu) {
             Err(error) if error.code == CORRUPT_INFOROM => Ok(0),
@@ -202,7 +210,8 @@ fn read_word(device: &Device, field: u16) -> Result<u32> {
         },
         94 => has_gpm(device).map(u32::from),
         100..=102 => fill(|rate| api.clock(gpu, clock(100), rate)),
-        110 | 111 => fill(|rate| api.application_clock(gpu, clock(110), rate)),
+        110 => fill(|rate| api.application_clock(gpu, 0, rate)),
+        111 => fill(|rate| api.application_clock(gpu, 2, rate)),
         113..=115 => fill(|rate| api.max_clock(gpu, clock(113), rate)),
         120 => fill(|is_on| api.auto_boost(gpu, is_on, &mut 0)),
         150 => fill(|celsius| api.temperature(gpu, 0, celsius)),
@@ -228,9 +237,27 @@ fn read_word(device: &Device, field: u16) -> Result<u32> {
             fill(|banks| api.spare_rows(gpu, banks)).map(|banks| banks[usize::from(field - 385)])
         }
         500 => fill(|mode| api.virtualization(gpu, mode)),
+        1507 => {
+            let mut answer = [ffi::version::<[u32; 2]>(1), 0];
+            api.unrepairable(gpu, &mut answer).map(|()| answer[1])
+        }
         526 => is_licensed(device).map(u32::from),
         _ => Err(UNSUPPORTED),
     }
+}
+
+fn peers(device: &Device) -> Result<u64> {
+    const OVER_NVLINK: u32 = 2;
+    let (api, mut mask) = (device.api(), 0);
+    for index in 0..fill::<u32>(|count| api.device_count(count))?.min(u64::BITS) {
+        let peer = fill(|peer| api.device(index, peer))?;
+        if peer != device.handle {
+            let obstacle: u32 =
+                fill(|status| api.peer_access(device.handle, peer, OVER_NVLINK, status))?;
+            mask |= u64::from(obstacle == 0) << index;
+        }
+    }
+    Ok(mask)
 }
 
 fn is_licensed(device: &Device) -> Result<bool> {

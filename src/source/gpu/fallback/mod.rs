@@ -2,6 +2,7 @@
 
 mod fields;
 mod gpm;
+mod rack;
 mod survey;
 
 use std::collections::BTreeMap;

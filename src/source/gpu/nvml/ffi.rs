@@ -134,6 +134,28 @@ pub struct GpmQuery {
     pub metrics: [GpmMetric; 333],
 }
 
+#[repr(C)]
+#[derive(Default)]
+pub struct Fabric {
+    pub version: u32,
+    pub cluster: [u8; 16],
+    pub status: i32,
+    pub clique: u32,
+    pub state: u8,
+    pub health: u32,
+    pub summary: u8,
+}
+
+#[repr(C)]
+#[derive(Default)]
+pub struct Platform {
+    pub version: u32,
+    pub guid: [u8; 16],
+    pub serial: [u8; 16],
+    /// Slot, tray, host, peer type and module.
+    pub place: [u8; 5],
+}
+
 /// Whether licensing applies, a count, and three features of 70 words that begin with their code
 /// and their state.
 pub type Licences = [u32; 2 + 3 * 70];
@@ -142,6 +164,7 @@ const _: () = assert!(size_of::<PciInfo>() == 68 && size_of::<Memory>() == 40);
 const _: () = assert!(size_of::<ProcessInfo>() == 24 && size_of::<ProcessSample>() == 32);
 const _: () = assert!(size_of::<FieldValue>() == 40 && size_of::<Event>() == 32);
 const _: () = assert!(size_of::<GpmMetric>() == 40);
+const _: () = assert!(size_of::<Fabric>() == 40 && size_of::<Platform>() == 44);
 
 impl Api {
     pub fn load(name: &str) -> Result<Self, LoadError> {
@@ -155,6 +178,7 @@ bind! { Api, Error, missing = 13;
     driver_version = nvmlSystemGetDriverVersion(text: &mut Text, length: Len<TEXT>);
     nvml_version = nvmlSystemGetNVMLVersion(text: &mut Text, length: Len<TEXT>);
     cuda_version = nvmlSystemGetCudaDriverVersion(version: &mut u32);
+    confidential = nvmlSystemGetConfComputeState(state: &mut [u32; 3]);
     device_count = nvmlDeviceGetCount_v2(count: &mut u32);
     device = nvmlDeviceGetHandleByIndex_v2(index: u32, device: &mut Handle);
 
@@ -198,6 +222,7 @@ bind! { Api, Error, missing = 13;
     memory = nvmlDeviceGetMemoryInfo_v2(device: Handle, memory: &mut Memory);
     bar1 = nvmlDeviceGetBAR1MemoryInfo(device: Handle, total_free_used: &mut [u64; 3]);
     memory_errors = nvmlDeviceGetMemoryErrorCounter(device: Handle, kind: u32, span: u32, place: u32, count: &mut u64);
+    unrepairable = nvmlDeviceGetUnrepairableMemoryFlag(device: Handle, version_and_flag: &mut [u32; 2]);
     spare_rows = nvmlDeviceGetRowRemapperHistogram(device: Handle, banks: &mut [u32; 5]);
     field = nvmlDeviceGetFieldValues(device: Handle, count: Len<1>, value: &mut FieldValue);
 
@@ -211,6 +236,9 @@ bind! { Api, Error, missing = 13;
     link_errors = nvmlDeviceGetNvLinkErrorCounter(device: Handle, link: u32, which: u32, count: &mut u64);
     link_remote = nvmlDeviceGetNvLinkRemotePciInfo_v2(device: Handle, link: u32, info: &mut PciInfo);
     link_remote_kind = nvmlDeviceGetNvLinkRemoteDeviceType(device: Handle, link: u32, kind: &mut u32);
+    fabric = nvmlDeviceGetGpuFabricInfoV(device: Handle, fabric: &mut Fabric);
+    platform = nvmlDeviceGetPlatformInfo(device: Handle, platform: &mut Platform);
+    peer_access = nvmlDeviceGetP2PStatus(first: Handle, second: Handle, kind: u32, status: &mut u32);
     ancestor = nvmlDeviceGetTopologyCommonAncestor(first: Handle, second: Handle, level: &mut u32);
     cpu_affinity = nvmlDeviceGetCpuAffinity(device: Handle, words: Len<MASK_WORDS>, mask: &mut [u64; MASK_WORDS]);
     memory_affinity = nvmlDeviceGetMemoryAffinity(device: Handle, words: Len<MASK_WORDS>, mask: &mut [u64; MASK_WORDS], scope: u32);

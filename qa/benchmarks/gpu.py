@@ -1,0 +1,117 @@
+"""What the GPU source costs, with 8 simulated GPUs and 64 fields.
+
+With HWPERF_TEST_LIBDCGM set, memory is also measured with that library, on 2 injected GPUs.
+"""
+
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import median
+
+from benchmarks.fetch import measure
+from benchmarks.rivals import Rival, print_table
+from harness import REPO, kernel, wait_for
+from harness.dcgm import RealDcgm
+from harness.gpu import World
+from harness.pmcd import Pmcd
+
+GPUS, FIELDS, FETCHES, SAMPLES = 8, 64, 2000, 100_000
+NO_PERF = "[perf]\npresets = []\n"
+
+
+def choose_fields(world: World) -> list[str]:
+    """Gives every GPU a value for 64 numeric fields, and gives their metrics."""
+    table = (REPO / "src/source/gpu/fields.tsv").read_text().splitlines()
+    rows = [line.split("\t") for line in table if not line.startswith("#")]
+    rows = [row for row in rows if row[1] in ("gpu", "gi", "ci") and row[4] == "fast"]
+    rows = [row for row in rows if int(row[0]) < 1035][:FIELDS]
+    assert len(rows) == FIELDS
+    for gpu in range(GPUS):
+        for row in rows:
+            if f"dcgm.1.{gpu}.{row[0]}" not in world.keys:
+                world.field(gpu, int(row[0]), 0.5 if row[3] == "ratio" else 1)
+    return [f"hwperf.gpu.{row[2]}" for row in rows]
+
+
+def start(pmcd: Pmcd, world: World, interval: str) -> tuple[Rival, list[str]]:
+    metrics = choose_fields(world)
+    world.start_engine()
+    pmcd.start(NO_PERF + world.config("unix", interval, f"fields = {metrics}"))
+    wait_for(lambda: value_count(pmcd, metrics) == GPUS * FIELDS, "every value")
+    return Rival(pmcd, pmcd.agent_pid(), [], pmcd.lockfile), metrics
+
+
+def value_count(pmcd: Pmcd, metrics: list[str]) -> int:
+    return sum(map(len, pmcd.fetch(*metrics).values()))
+
+
+def samples(pmcd: Pmcd) -> int:
+    return int(pmcd.value("hwperf.gpu.engine.samples") or 0)
+
+
+def fetch_rows() -> Iterator[list[object]]:
+    with Pmcd() as pmcd, World(pmcd.dir, GPUS) as world:
+        # Long enough for the values to outlive the frozen rounds.
+        agent, metrics = start(pmcd, world, "10s")
+
+        def row(title: str) -> list[object]:
+            rounds = [
+                measure(agent, "fetch", FETCHES, lambda: kernel.cpu_seconds(agent.pid), metrics)
+                for _ in range(3)
+            ]
+            cpu = median(seconds for _, seconds in rounds) * 1e6
+            latency = median(float(line) for lines, _ in rounds for line in lines)
+            return [title, value_count(pmcd, metrics), f"{cpu:.0f}", f"{latency:.0f}"]
+
+        yield row("answering")
+        last = samples(pmcd)
+        wait_for(lambda: samples(pmcd) > last, "a sample")
+        world.freeze(timeout=600)
+        time.sleep(10.5)
+        yield row("frozen, the worker in a call")
+        wait_for(lambda: value_count(pmcd, metrics) == 0, "the values to expire", timeout=60)
+        yield row("frozen, the values expired")
+
+
+def memory_row(title: str, pmcd: Pmcd) -> list[object]:
+    pid, row = pmcd.agent_pid(), list[object]([title])
+    for target in SAMPLES // 100, SAMPLES // 10, SAMPLES // 2, SAMPLES:
+        while samples(pmcd) < target:
+            pmcd.fetch("hwperf.gpu")
+            time.sleep(1)
+        row.append(f"{kernel.resident_mb(pid):.1f}")
+    return row
+
+
+def memory_rows() -> Iterator[list[object]]:
+    with Pmcd() as pmcd, World(pmcd.dir, GPUS) as world:
+        start(pmcd, world, "1ms")
+        yield memory_row("simulated, 8 GPUs, 64 fields", pmcd)
+    if library := os.environ.get("HWPERF_TEST_LIBDCGM"):
+        with Pmcd() as pmcd:
+            dcgm = RealDcgm(Path(library), pmcd.dir)
+            try:
+                config = dcgm.config(dcgm.start_engine(), interval="1ms")
+                pmcd.start(NO_PERF + config, env=dcgm.env).wait_for_state("gpu", "ok")
+                version = pmcd.value("hwperf.gpu.engine.version")
+                yield memory_row(f"libdcgm {version}, 2 GPUs, the default fields", pmcd)
+            finally:
+                dcgm.stop_engine()
+
+
+def main() -> None:
+    print_table(
+        f"A fetch of {FIELDS} fields of {GPUS} GPUs, in microseconds",
+        ["The engine is", "Values", "Agent CPU", "Latency"],
+        fetch_rows(),
+    )
+    print_table(
+        "The agent as an engine's client: resident MB after so many samples",
+        ["Engine", *(f"{SAMPLES // part:,}" for part in (100, 10, 2, 1))],
+        memory_rows(),
+    )
+
+
+if __name__ == "__main__":
+    main()
