@@ -138,6 +138,25 @@ def test_a_lost_gpu_keeps_its_identity_and_takes_no_other_with_it(node, engine):
     node.pmcd.wait_for_state("gpu", "ok")
 
 
+@pytest.mark.parametrize("engine", ["unix", "nvml"])
+@pytest.mark.parametrize(
+    "fault", [{"nvml.0.lost": 1}, {"dcgm.1.0.57": "blank", "nvml.0.bus_id": "!999"}]
+)
+def test_a_gpu_that_never_gave_its_address_is_not_listed(node, engine, fault):
+    world = node.build()
+    sound = {key: world.keys.get(key) for key in fault}
+    world.script(fault)
+    node.start(engine, states=["degraded"])
+    node.settle()
+    assert node.reason().startswith("gpu0 is lost")
+    served = node.pmcd.fetch("hwperf.gpu").values()
+    assert {name.split(".")[0] for values in served for name in values} == {"", "gpu1"}
+    assert list(node.instances("gpu.available")) == ["gpu1"]
+    world.script(sound)
+    node.wait("gpu.temperature", "gpu0", 45)
+    assert node.instances("gpu.available")["gpu0"]["id"] == 0x1800
+
+
 def test_profiling_that_stops_is_watched_afresh(node):
     world = node.start()
     node.wait("gpu.prof.sm_active", "gpu0", pytest.approx(60))

@@ -58,7 +58,7 @@ def test_values_arrive_in_true_units(node, dcgm, engine):
         "clock.sm": 1980,
         "clock.memory": 2619,
         "processes": 1,
-        "fan": None,
+        "memory.temperature": None,
     }.items():
         node.wait(f"gpu.{name}", "gpu0", value)
     assert node.value("gpu.system.driver_version") == DRIVER

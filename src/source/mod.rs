@@ -11,6 +11,7 @@
 pub mod gpu;
 pub mod jetson;
 pub mod jobs;
+pub mod library;
 pub mod perf;
 pub mod snapshot;
 

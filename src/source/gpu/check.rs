@@ -6,8 +6,8 @@ use super::dcgm::{peer, spawn};
 use super::selection::Selection;
 use super::settings::{Engine, Settings};
 use super::table::{self, Field};
-use super::{NO_DRIVER, connect, has_driver, library};
-use crate::source::Report;
+use super::{NO_DRIVER, connect, has_driver};
+use crate::source::{Report, library};
 use crate::sysroot::Sysroot;
 use crate::trust;
 

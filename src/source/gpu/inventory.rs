@@ -20,6 +20,7 @@ pub struct Identity {
     pub minor: Option<u64>,
     pub uuid: Option<String>,
     pub model: Option<String>,
+    /// Empty for a GPU that has no PCI address, and `None` until the GPU has said.
     pub bus_id: Option<String>,
 }
 
@@ -62,6 +63,7 @@ pub struct Inventory {
 
 impl Inventory {
     pub fn add_gpu(&mut self, handle: u32, identity: &Identity, is_lost: bool) -> usize {
+        let is_lost = is_lost || identity.bus_id.is_none();
         let name = format!("gpu{}", identity.index);
         let address = identity.bus_id.as_deref().and_then(PciAddress::parse);
         let id = address.map_or_else(|| stable_hash(&name), PciAddress::instance_id);
@@ -140,10 +142,14 @@ impl Inventory {
                 continue;
             }
             let is_free = |old: &&Instance| self.entities.iter().all(|e| e.instance.id != old.id);
-            if !gpu.is_lost {
+            if !gpu.is_lost || gpu.label("bus_id").is_some() {
                 known.insert(gpu.handle, gpu.instance.clone());
             } else if let Some(old) = known.get(&gpu.handle).filter(is_free) {
                 self.entities[index].instance = old.clone();
+            } else {
+                // Any id would be the wrong one, so it is only mentioned in the source's reason.
+                self.entities[index].family = Family::System;
+                continue;
             }
             self.note(catalog::AVAILABLE, index, !self.entities[index].is_lost);
         }

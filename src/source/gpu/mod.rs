@@ -21,7 +21,6 @@ mod health;
 pub mod inventory;
 mod kind;
 mod ledger;
-pub mod library;
 pub mod nvml;
 pub mod processes;
 mod selection;

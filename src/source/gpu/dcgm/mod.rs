@@ -27,10 +27,10 @@ use super::backend::{
 use super::family::Family;
 use super::health;
 use super::inventory::{Entity, Inventory};
-use super::library::c_text;
 use super::selection::Selection;
 use super::settings::{Address, Interval, Settings};
 use super::table::{self, Field, Pace, Row, id};
+use crate::source::library::c_text;
 
 /// DCGM's health checks compare values that are a minute apart.
 const HEALTH_HISTORY: Duration = Duration::from_secs(120);

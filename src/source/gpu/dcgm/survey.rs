@@ -11,12 +11,14 @@ use crate::metric::Value;
 use crate::source::gpu::backend::{Reading, Result};
 use crate::source::gpu::family::Family;
 use crate::source::gpu::inventory::{Identity, Inventory, PCIE_PATHS, readable};
-use crate::source::gpu::library::Len;
 use crate::source::gpu::selection::Selection;
 use crate::source::gpu::table::id;
+use crate::source::library::Len;
 
-/// Usable, a model that DCGM only half supports, and made by `dcgmCreateFakeEntities`.
-const WORKING_STATES: [u32; 3] = [1, 2, 5];
+/// Made by `dcgmCreateFakeEntities`, and so without an address.
+const FAKE: u32 = 5;
+/// Usable, a model that DCGM only half supports, and fake.
+const WORKING_STATES: [u32; 3] = [1, 2, FAKE];
 
 /// A GPU's CPUs, and for each other GPU the bits that describe the path to it.
 type Neighbourhood = ([u64; 8], Vec<(u32, u64)>);
@@ -102,7 +104,7 @@ impl Surveyor {
                 identity.minor = ask(id::MINOR)?.as_ref().and_then(Value::as_u64);
                 identity.uuid = text(ask(id::UUID)?);
                 identity.model = text(ask(id::NAME)?);
-                identity.bus_id = text(ask(id::BUS_ID)?);
+                identity.bus_id = text(ask(id::BUS_ID)?).or((status == FAKE).then(String::new));
             }
             inventory.add_gpu(gpu, identity, is_lost);
         }

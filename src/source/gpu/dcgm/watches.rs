@@ -13,9 +13,9 @@ use super::ffi::{self, Error};
 use crate::source::gpu::backend::{Result, Sample, stamp_now};
 use crate::source::gpu::family::Family;
 use crate::source::gpu::inventory::{Entity, readable};
-use crate::source::gpu::library::Len;
 use crate::source::gpu::selection::Selection;
 use crate::source::gpu::table;
+use crate::source::library::Len;
 
 const EMPTY_GROUP: u32 = 1;
 

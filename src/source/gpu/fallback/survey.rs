@@ -71,7 +71,8 @@ impl Devices {
     }
 
     fn working(&self) -> impl Iterator<Item = (usize, &Device)> {
-        self.gpus.iter().enumerate().filter_map(|(index, gpu)| Some((index, gpu.device.as_ref()?)))
+        let known = self.gpus.iter().enumerate().filter(|(_, gpu)| gpu.identity.bus_id.is_some());
+        known.filter_map(|(index, gpu)| Some((index, gpu.device.as_ref()?)))
     }
 
     /// A GPU keeps its number when NVML's own shift, as they may when another is lost.
@@ -96,7 +97,7 @@ impl Devices {
             let same = self.gpus.iter().position(|gpu| uuid.is_some() && gpu.identity.uuid == uuid);
             let unnamed = self.gpus.get(index as usize).filter(|gpu| gpu.identity.uuid.is_none());
             match same.or(unnamed.map(|_| index as usize)).map(|known| &mut self.gpus[known]) {
-                Some(gpu) if gpu.identity.model.is_some() => {
+                Some(gpu) if gpu.identity.bus_id.is_some() => {
                     (gpu.last_handle, gpu.device) = (device.handle, Some(device))
                 }
                 Some(gpu) => *gpu = identify(device, gpu.identity.index),
@@ -158,9 +159,10 @@ fn identify(device: Device, index: u32) -> Gpu {
         minor: fill::<u32>(|minor| device.api().minor(device.handle, minor)).ok().map(u64::from),
         uuid: device.uuid().ok(),
         model: device.name().ok(),
-        bus_id: fill(|info| device.api().pci(device.handle, info))
-            .ok()
-            .map(|info| fields::bus_id(&info)),
+        bus_id: match fill(|info| device.api().pci(device.handle, info)) {
+            Ok(info) => Some(fields::bus_id(&info)),
+            Err(error) => error.is_unsupported().then(String::new),
+        },
     };
     Gpu { last_handle: device.handle, device: Some(device), identity }
 }

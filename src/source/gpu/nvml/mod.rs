@@ -7,8 +7,8 @@ use std::sync::Arc;
 use ffi::{Api, Handle};
 pub use ffi::{Error, ProcessSample};
 
-pub use super::library::LoadError;
-use super::library::{Len, c_text};
+pub use crate::source::library::LoadError;
+use crate::source::library::{Len, c_text};
 
 pub const DEFAULT_LIBRARY: &str = "libnvidia-ml.so.1";
 

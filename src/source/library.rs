@@ -1,4 +1,4 @@
-//! Finds, vets and binds NVIDIA's libraries.
+//! Finds, vets and binds the libraries that are loaded at run time.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
