@@ -73,7 +73,7 @@ def jitter_rows() -> Iterator[list[object]]:
                 with subprocess.Popen(job) as spinner:
                     try:
                         time.sleep(0.2)
-                        other = ["hwperf.version" if name == HWPERF else "perfevent.version"]
+                        other = ["hwperf.version" if name == HWPERF else "perfevent.derived.active"]
                         calls = [
                             measure(agent, "fetch", 1000, calls_to_last_cpu, metrics)[1]
                             for metrics in (agent.metrics, other)

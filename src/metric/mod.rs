@@ -119,7 +119,7 @@ impl Metric {
     ) -> Self {
         Self {
             id,
-            name: name.into(),
+            name: trimmed(name.into()),
             ty,
             semantics,
             unit,
@@ -136,14 +136,23 @@ impl Metric {
     }
 
     pub fn help(mut self, summary: impl Into<Text>, help: impl Into<Text>) -> Self {
-        self.summary = summary.into();
-        self.help = help.into();
+        self.summary = trimmed(summary.into());
+        self.help = trimmed(help.into());
         self
     }
 
     pub fn label(mut self, name: impl Into<Text>, value: impl Into<serde_json::Value>) -> Self {
+        self.labels.reserve_exact(1);
         self.labels.push((name.into(), value.into()));
         self
+    }
+}
+
+/// There may be tens of thousands of metrics, and `format!` leaves up to half a string spare.
+fn trimmed(text: Text) -> Text {
+    match text {
+        Cow::Owned(text) if text.capacity() > text.len() => text.as_str().to_owned().into(),
+        exact => exact,
     }
 }
 
