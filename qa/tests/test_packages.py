@@ -44,7 +44,9 @@ def test_deb_installs_serves_upgrades_and_purges(node, packages):
     node.wait_for_values("hwperf.version")
     assert node.output("command -v hwperf") == "/usr/bin/hwperf"
     assert node.output("dpkg --verify hwperf") == ""
-    node.run("man -w hwperf pmdahwperf hwperf.toml; cat /usr/share/doc/hwperf/examples/slurm/*")
+    node.run(
+        "man -w hwperf pmdahwperf hwperf.toml; cat /usr/share/doc/hwperf/examples/{slurm,robot}/*"
+    )
     node.run(f"cat {' '.join(drop_ins())}")
     refused = node.run(f"{REPO}/Install --from {BIN}", check=False)
     assert (refused.returncode, "package is installed" in refused.stdout) == (1, True)

@@ -29,7 +29,7 @@ def test_shell_talks_to_the_private_pmcd_which_ends_with_it(root):
 
 def test_ctrl_c_cleans_up(root):
     options = {"env": ENV, "stdout": subprocess.PIPE, "text": True, "start_new_session": True}
-    with subprocess.Popen([REPO / "try"], **options) as process:
+    with subprocess.Popen(["env", "--default-signal", REPO / "try"], **options) as process:
         assert any(line.startswith("$ hwperf lock") for line in process.stdout)
         pmcd = int(run("pgrep", "-P", process.pid, "-x", "pmcd").stdout)
         folder = Path(f"/proc/{pmcd}/cwd").readlink().parent
