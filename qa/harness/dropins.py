@@ -49,16 +49,20 @@ def logger_config(pmcd: Pmcd) -> Path:
     return config
 
 
+def samples_in(pmcd: Pmcd, archive: Path) -> int:
+    name = "hwperf.lock.cpu.time"
+    return pmcd.run("pmdumplog", archive, name, check=False).stdout.count(f"({name})")
+
+
 @contextmanager
 def default_logger(pmcd: Pmcd, interval: float) -> Iterator[Path]:
-    """Records the default groups while the block runs."""
+    """Records the default groups from before the block until its end."""
     archive = pmcd.dir / f"archive-{time.time_ns()}"
     command = ["pmlogger", "-h", pmcd.host, "-t", f"{interval}", "-c", logger_config(pmcd)]
     command += ["-l", pmcd.dir / "log/pmlogger.log", archive]
     with subprocess.Popen(list(map(str, command)), env=pmcd.env) as logger:
         try:
-            index = archive.with_suffix(".index")
-            wait_for(lambda: index.exists() and index.stat().st_size > 0, "pmlogger to start")
+            wait_for(lambda: samples_in(pmcd, archive), "pmlogger's first sample")
             yield archive
             if logger.poll() is not None:
                 raise RuntimeError(f"pmlogger ended early:\n{pmcd.log('pmlogger')}")
@@ -78,19 +82,26 @@ def pmrep(pmcd: Pmcd, *args: object) -> list[Row]:
     done = pmcd.run(*PMREP, "-o", "csv", "-P", 4, *args)
     if done.stderr:
         raise RuntimeError(done.stderr)
-    rows = csv.DictReader(done.stdout.splitlines())
-    return [{name: number(text) for name, text in row.items() if name != "Time"} for row in rows]
+    names: list[str] = []
+    rows = []
+    # A view whose instances come and go prints its header again.
+    for time_stamp, *cells in filter(None, csv.reader(done.stdout.splitlines())):
+        if time_stamp == "Time":
+            names = cells
+        else:
+            rows.append(dict(zip(names, map(number, cells), strict=False)))
+    return rows
 
 
 def pmval(pmcd: Pmcd, metric: str, instance: str, *args: object) -> list[float | None]:
     done = pmcd.run("pmval", "-f", 6, "-w", 24, "-i", instance, *args, metric)
-    texts = re.findall(r"(?m)^\d\d:\d\d:\d\d\.\d+\s+(.*?)\s*$", done.stdout)
+    texts = re.findall(r"(?m)^[\d:.]* *(No values available|-?nan|-?inf|[-\d.?!]+) *$", done.stdout)
     return [None if text == "No values available" else number(text) for text in texts]
 
 
 def pmchart(pmcd: Pmcd, view: str, archive: Path, picture: Path, *args: object) -> None:
     """Draws a view. pmchart goes on after a metric that it cannot plot, so that is checked here."""
     command = ["xvfb-run", "-a", "pmchart", "-a", archive, "-c", view, "-o", picture, *args]
-    done = pmcd.run("env", f"HOME={pmcd.dir}", "PCP_STDERR=", *command)
+    done = pmcd.run("env", f"HOME={pmcd.dir}", f"XDG_RUNTIME_DIR={pmcd.dir}/run/qt", *command)
     if re.search("(?i)error|warning|cannot", done.stdout + done.stderr):
         raise RuntimeError(done.stdout + done.stderr)
