@@ -30,6 +30,7 @@ while True:
         time.sleep(choose.expovariate(300))
     time.sleep(choose.expovariate(15))
 """
+NO_DESCRIPTORS = 3
 BAD_CONFIGS = ["[perf\n", "[perf]\npresest = []\n", '[gpu]\ninterval = "soon"\n', "\0\xff"]
 
 
@@ -61,7 +62,10 @@ def killed_holder(site: Site, choose: Random) -> Iterator[None]:
 @fault
 def hand_over(site: Site, choose: Random) -> Iterator[None]:
     """Not a fault but a check: from the acknowledgement on, nothing counts."""
-    only = ["--only", "cpu"] if "dcgm.frozen" in site.world.keys or choose.random() < 0.5 else []
+    # A frozen engine cannot pause, and the simulated one needs a descriptor of the agent's for it.
+    limit = resource.prlimit(site.pmcd.agent_pid(), resource.RLIMIT_NOFILE)[0]
+    can_pause = "dcgm.frozen" not in site.world.keys and limit > NO_DESCRIPTORS
+    only = [] if choose.random() < 0.5 and can_pause else ["--only", "cpu"]
     with holding(site.pmcd, [str(public_tool(site.pmcd)), "lock", *only, "sh", "-c", HOLD]):
         assert not kernel.counting(site.pmcd.agent_pid()), "events count after the acknowledgement"
         yield
@@ -158,7 +162,7 @@ def damaged_id_map(site: Site, choose: Random) -> Iterator[None]:
 def no_descriptors(site: Site, _: Random) -> Iterator[None]:
     pid = site.pmcd.agent_pid()
     limits = resource.prlimit(pid, resource.RLIMIT_NOFILE)
-    resource.prlimit(pid, resource.RLIMIT_NOFILE, (3, limits[1]))
+    resource.prlimit(pid, resource.RLIMIT_NOFILE, (NO_DESCRIPTORS, limits[1]))
     yield
     with suppress(ProcessLookupError):
         resource.prlimit(pid, resource.RLIMIT_NOFILE, limits)
