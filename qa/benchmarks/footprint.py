@@ -22,11 +22,16 @@ while True:
 
 def watch(pids: dict[str, int], seconds: float) -> Iterator[list[object]]:
     before = {title: (kernel.wakeups(pid), kernel.cpu_seconds(pid)) for title, pid in pids.items()}
+    # The larger of two readings, since a machine may reclaim an idle process's pages.
+    parts = "VmRSS", "RssAnon"
+    at_first = {
+        (pid, part): kernel.resident_mb(pid, part) for pid in pids.values() for part in parts
+    }
     time.sleep(seconds)
     for title, pid in pids.items():
         wakeups = (kernel.wakeups(pid) - before[title][0]) / seconds
         share = (kernel.cpu_seconds(pid) - before[title][1]) / seconds
-        memory = [f"{kernel.resident_mb(pid, part):.1f}" for part in ("VmRSS", "RssAnon")]
+        memory = [f"{max(at_first[pid, p], kernel.resident_mb(pid, p)):.1f}" for p in parts]
         yield [title, f"{wakeups:.2f}", f"{share * 100:.4f}", *memory]
 
 
