@@ -74,30 +74,35 @@ def fetch_rows() -> Iterator[list[object]]:
         yield row("frozen, the values expired")
 
 
-def memory_row(title: str, pmcd: Pmcd) -> list[object]:
-    pid, row = pmcd.agent_pid(), list[object]([title])
-    for target in SAMPLES // 100, SAMPLES // 10, SAMPLES // 2, SAMPLES:
+def print_memory(title: str, pmcd: Pmcd, total: int) -> None:
+    def resident_after(target: int) -> str:
         while samples(pmcd) < target:
             pmcd.fetch("hwperf.gpu")
             time.sleep(1)
-        row.append(f"{kernel.resident_mb(pid):.1f}")
-    return row
+        return f"{kernel.resident_mb(pmcd.agent_pid()):.1f}"
+
+    targets = [total // part for part in (100, 10, 2, 1)]
+    rows = ([f"{target:,}", resident_after(target)] for target in targets)
+    print_table(f"The agent as a client of {title}", ["Samples", "Resident, MB"], rows)
 
 
-def memory_rows() -> Iterator[list[object]]:
+def simulated_memory() -> None:
     with Pmcd() as pmcd, World(pmcd.dir, GPUS) as world:
         start(pmcd, world, "1ms")
-        yield memory_row("simulated, 8 GPUs, 64 fields", pmcd)
-    if library := os.environ.get("HWPERF_TEST_LIBDCGM"):
-        with Pmcd() as pmcd:
-            dcgm = RealDcgm(Path(library), pmcd.dir)
-            try:
-                config = dcgm.config(dcgm.start_engine(), interval="1ms")
-                pmcd.start(NO_PERF + config, env=dcgm.env).wait_for_state("gpu", "ok")
-                version = pmcd.value("hwperf.gpu.engine.version")
-                yield memory_row(f"libdcgm {version}, 2 GPUs, the default fields", pmcd)
-            finally:
-                dcgm.stop_engine()
+        print_memory(f"a simulated engine, with {GPUS} GPUs and {FIELDS} fields", pmcd, SAMPLES)
+
+
+def real_memory(library: Path) -> None:
+    """Fewer samples, since a real engine cannot keep up with one a millisecond."""
+    with Pmcd() as pmcd:
+        dcgm = RealDcgm(library, pmcd.dir)
+        try:
+            config = dcgm.config(dcgm.start_engine(), interval="20ms")
+            pmcd.start(NO_PERF + config, env=dcgm.env).wait_for_state("gpu", "ok")
+            version = pmcd.value("hwperf.gpu.engine.version")
+            print_memory(f"DCGM {version}, with 2 GPUs and the default set", pmcd, SAMPLES // 10)
+        finally:
+            dcgm.stop_engine()
 
 
 def main() -> None:
@@ -106,11 +111,9 @@ def main() -> None:
         ["The engine is", "Values", "Agent CPU", "Latency"],
         fetch_rows(),
     )
-    print_table(
-        "The agent as an engine's client: resident MB after so many samples",
-        ["Engine", *(f"{SAMPLES // part:,}" for part in (100, 10, 2, 1))],
-        memory_rows(),
-    )
+    simulated_memory()
+    if library := os.environ.get("HWPERF_TEST_LIBDCGM"):
+        real_memory(Path(library))
 
 
 if __name__ == "__main__":
