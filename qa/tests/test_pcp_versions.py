@@ -25,6 +25,7 @@ CONFIGURE = """
     echo pcp:x:999:999::/var/lib/pcp:/bin/false >>/etc/passwd
     echo pcp:x:999: >>/etc/group
     echo "127.0.0.1 localhost $(hostname)" >/etc/hosts
+    ldconfig
     ln -sf gcc /usr/bin/cc
     ln -sf which.debianutils /usr/bin/which
     mkdir -p /var/log/pcp/pmcd
