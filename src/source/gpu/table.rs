@@ -244,9 +244,7 @@ mod tests {
             let columns: Vec<&str> = line.split('\t').collect();
             let id = columns[0].parse().unwrap();
             for name in columns[1..3].iter().flat_map(|names| names.split(',')) {
-                let is_bound = ["FI_MAX_", "FI_FIRST_", "FI_LAST_", "_FIELD_ID"]
-                    .iter()
-                    .any(|word| name.contains(word));
+                let is_bound = ["FI_MAX_", "FIRST", "LAST"].iter().any(|word| name.contains(word));
                 if name.starts_with(NAME_PREFIX) && !is_bound {
                     assert_eq!(find(name), Some(id), "{name}");
                 }
