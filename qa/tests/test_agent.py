@@ -91,8 +91,11 @@ def test_a_running_logger_follows_config_edits(pmcd, root):
     pmcd.start(events("first", "gone"))
     with pmcd.logger("hwperf.event", "hwperf.lock") as archive:
         reload(pmcd, events("added", "first"))
+        log = archive.with_name("logger.log")
+        wait_for(lambda: "hwperf.event.added.value" in log.read_text(), "pmlogger to notice")
+        time.sleep(0.5)
         with pmcd.locked():
-            time.sleep(0.5)
+            time.sleep(1)
         time.sleep(1)
     assert run("pmlogcheck", "-w", archive).stdout == ""
     for name in "first", "added":

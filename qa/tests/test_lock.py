@@ -4,6 +4,7 @@ import fcntl
 import json
 import os
 import shutil
+import sys
 import time
 from pathlib import Path
 
@@ -55,6 +56,13 @@ def test_each_way_stops_the_events_and_a_killed_holder_frees_them(agent, way):
     wait_for(lambda: not agent.values("hwperf.lock.holder.pid"), "the holder to go")
     assert agent.value("hwperf.lock.count", "cpu") == 1
     assert agent.value("hwperf.lock.time", "cpu") >= 50_000
+
+
+def test_an_inherited_flock_is_seen_in_a_container_too(root):
+    test = f"{__file__}::{test_each_way_stops_the_events_and_a_killed_holder_frees_them.__name__}"
+    container = "unshare", "--pid", "--fork", "--mount-proc"
+    done = run(*container, sys.executable, "-m", "pytest", f"{test}[flock-inherited]")
+    assert "1 passed" in done.stdout
 
 
 def test_the_command_never_starts_before_the_events_are_off(agent):

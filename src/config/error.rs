@@ -52,7 +52,7 @@ mod tests {
     #[test]
     fn quotes_the_line_of_a_bad_value() {
         let error = error_of("[lock]\n\npath = 'here'");
-        assert!(error.starts_with("a.toml:3: a lockfile needs an absolute path"), "{error}");
+        assert!(error.starts_with("a.toml:3: expected the absolute path of a file"), "{error}");
         assert!(error.ends_with("(in `path = 'here'`)"), "{error}");
     }
 }

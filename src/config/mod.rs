@@ -27,23 +27,23 @@ pub struct Config {
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct LockSettings {
-    path: Option<LockPath>,
-    also: Vec<LockPath>,
+    path: Option<AbsolutePath>,
+    also: Vec<AbsolutePath>,
     pub keep_energy: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(try_from = "PathBuf")]
-struct LockPath(PathBuf);
+pub struct AbsolutePath(pub PathBuf);
 
-impl TryFrom<PathBuf> for LockPath {
+impl TryFrom<PathBuf> for AbsolutePath {
     type Error = String;
 
     fn try_from(path: PathBuf) -> Result<Self, String> {
         if path.is_absolute() && path.file_name().is_some() {
             Ok(Self(path))
         } else {
-            Err(format!("a lockfile needs an absolute path, not {path:?}"))
+            Err(format!("expected the absolute path of a file, not {path:?}"))
         }
     }
 }
@@ -108,7 +108,9 @@ impl ConfigFile {
                     (None, Some(cause)) if self.required => {
                         return Err(error::describe(cause, &text, &self.path));
                     }
-                    (path, _) => path.and_then(|path| LockPath::try_from(PathBuf::from(path)).ok()),
+                    (path, _) => {
+                        path.and_then(|path| AbsolutePath::try_from(PathBuf::from(path)).ok())
+                    }
                 }
             }
             Err(error) if self.required => return Err(self.describe(&error)),

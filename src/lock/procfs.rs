@@ -95,21 +95,36 @@ impl Locks {
 }
 
 /// `/proc/locks`, kept open so that running out of descriptors does not hide a lock.
-pub struct LockTable(File);
+pub struct LockTable {
+    file: File,
+    /// Outside the first PID namespace, the table leaves out a flock whose taker has ended, as
+    /// `flock -s 9` has in a script that goes on holding the descriptor.
+    hides_inherited: bool,
+}
 
 impl LockTable {
     pub fn open() -> io::Result<Self> {
-        File::open("/proc/locks").map(Self)
+        const FIRST_NAMESPACE: &str = "pid:[4026531836]";
+        let namespace = fs::read_link("/proc/self/ns/pid");
+        let hides_inherited = namespace.is_ok_and(|name| name != Path::new(FIRST_NAMESPACE));
+        Ok(Self { file: File::open("/proc/locks")?, hides_inherited })
     }
 
     /// Takes milliseconds, because the kernel waits for an RCU grace period.
     pub fn read(&mut self, targets: &[Target]) -> io::Result<Locks> {
-        self.0.rewind()?;
-        let (mut reader, mut line) = (BufReader::new(&self.0), String::new());
+        self.file.rewind()?;
+        let (mut reader, mut line) = (BufReader::new(&self.file), String::new());
         let mut locks = Locks::default();
         while reader.read_line(&mut line)? > 0 {
             locks.add_line(&line, targets, None);
             line.clear();
+        }
+        if self.hides_inherited && !locks.flocked {
+            let found = census(targets).locks;
+            if found.flocked {
+                locks.flocked = true;
+                found.claims.into_iter().for_each(|claim| locks.add(claim));
+            }
         }
         Ok(locks)
     }

@@ -35,12 +35,13 @@ const IMITATED_VERSION: &str = "1.0.1";
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
-    conf: Option<PathBuf>,
+    conf: Option<crate::config::AbsolutePath>,
 }
 
 impl Settings {
     pub fn path(&self) -> PathBuf {
-        self.conf.clone().unwrap_or_else(|| pcp_env::pmdas_dir().join("perfevent/perfevent.conf"))
+        let default = || pcp_env::pmdas_dir().join("perfevent/perfevent.conf");
+        self.conf.clone().map_or_else(default, |path| path.0)
     }
 }
 
