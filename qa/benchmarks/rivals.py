@@ -3,6 +3,7 @@
 import os
 import re
 import statistics
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -73,7 +74,17 @@ def percentile_99(samples: Sequence[float]) -> float:
     return statistics.quantiles(samples, n=100, method="inclusive")[98]
 
 
+def stolen_seconds() -> float:
+    """Time for which a virtual machine's CPUs were ready but not run, which spoils latencies."""
+    return int(Path("/proc/stat").read_text().split()[8]) / os.sysconf("SC_CLK_TCK")
+
+
 def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     print(f"\n{title}\n\n| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
+    start, stolen = time.monotonic(), stolen_seconds()
     for row in rows:
         print(f"| {' | '.join(map(str, row))} |", flush=True)
+    if stolen := stolen_seconds() - stolen:
+        print(
+            f"\nThe hypervisor withheld {stolen / CPUS / (time.monotonic() - start):.1%} of the CPUs."
+        )

@@ -89,18 +89,19 @@ def soak(node: Site, seconds: float, choose: Random, fetch_limit: float) -> None
             archives.append(archive)
             footprints += [] if is_killing else [footprint]
         report = json.loads(observer.communicate()[0])
+    slowest = ", ".join(f"{seconds * 1e3:.1f}" for seconds in report["slowest"])
     print(
         f"{seen.total()} faults in {time.monotonic() - start:.0f} s: {dict(sorted(seen.items()))}"
     )
     print(
         f"{report['fetches']} fetches of {report['names']} metrics, {report['values']} counter "
-        f"values; median {report['median'] * 1e3:.1f} ms, slowest {report['slowest'] * 1e3:.1f} ms"
+        f"values; median {report['median'] * 1e3:.1f} ms, slowest {slowest} ms"
     )
     assert not report["violations"], report["violations"]
     assert "panicked" not in node.pmcd.log()
     check_flat(footprints)
     check_archives(archives)
-    assert report["slowest"] <= fetch_limit, f"a fetch took over {fetch_limit} s"
+    assert report["slowest"][0] <= fetch_limit, f"a fetch took over {fetch_limit} s"
 
 
 def main() -> None:

@@ -175,6 +175,8 @@ def many_clients(site: Site, choose: Random) -> Iterator[None]:
     with ExitStack() as clients:
         for command in commands:
             quiet = subprocess.DEVNULL
+            # Niced, or starting them all would measure a small machine's run queue.
+            command = ["nice", *command]
             client = subprocess.Popen(command, env=site.pmcd.env, stdout=quiet, stderr=quiet)
             clients.enter_context(client)
             clients.callback(client.kill)

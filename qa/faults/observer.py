@@ -95,7 +95,7 @@ def main() -> None:
         turn += 1
     times = sorted(observer.times)
     summary = {"fetches": len(times), "values": observer.values, "names": len(observer.names)}
-    timing = {"median": times[len(times) // 2], "slowest": times[-1]}
+    timing = {"median": times[len(times) // 2], "slowest": times[-5:][::-1]}
     print(json.dumps(summary | timing | {"violations": observer.violations}))
 
 
