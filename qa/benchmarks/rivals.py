@@ -85,6 +85,5 @@ def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[obje
     for row in rows:
         print(f"| {' | '.join(map(str, row))} |", flush=True)
     if stolen := stolen_seconds() - stolen:
-        print(
-            f"\nThe hypervisor withheld {stolen / CPUS / (time.monotonic() - start):.1%} of the CPUs."
-        )
+        share = stolen / CPUS / (time.monotonic() - start)
+        print(f"\nThe hypervisor withheld {share:.1%} of the CPUs.")
