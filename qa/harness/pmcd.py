@@ -139,7 +139,11 @@ class Pmcd:
         """
         metrics: dict[str, dict[str, Value]] = {}
         values: dict[str, Value] = {}
-        output = self.pminfo("-b", 30000, "-f", *names)
+        # pminfo asks for the instances' names after the fetch, and one may have gone by then.
+        for _ in range(3):
+            output = self.pminfo("-b", 30000, "-f", *names)
+            if "\npmNameIndom: " not in output:
+                break
         for line in output.split("\n"):
             if match := VALUE_LINE.fullmatch(line):
                 values[match[1] or ""] = parse_value(match[2])

@@ -98,7 +98,7 @@ def test_pcps_tools_find_the_drop_ins_and_get_over_their_removal(node):
     start_clients()
     archive = '"$(pmprobe -v pmcd.pmlogger.archive | cut -d\\" -f2)"'
     node.wait_until(f"pminfo -a {archive} hwperf.source.state hwperf.lock.held")
-    assert "hwperf.lock.held" in node.output("cat /var/lib/pcp/config/pmie/config.default")
+    assert "hwperf.lock_held =" in node.output("cat /var/lib/pcp/config/pmie/config.default")
     node.run("pminfo -d hwrate.cpu.ipc | grep 'Data Type'")
     node.run("pmrep -s 2 -t 0.2 :hwperf-cpu; pcp dstat --hwperf-lock 1 1")
 
