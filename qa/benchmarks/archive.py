@@ -6,6 +6,7 @@ counters grow by a minute's worth each time, at random rates. The GPUs' counters
 
 import random
 import re
+import shutil
 import socket
 import subprocess
 import time
@@ -84,6 +85,8 @@ def rows() -> Iterator[list[object]]:
             yield [title, values, *(f"{size / 1e6:.1f}" for size in (raw, packed, in_redis))]
 
 
-if __name__ == "__main__":
+if __name__ == "__main__" and not shutil.which("redis-server"):
+    print("\nSKIPPED: the archive benchmark needs redis-server")
+elif __name__ == "__main__":
     columns = "Node, with one job", "Values a sample", "Archive MB", "Compressed MB", "Redis MB"
     print_table("A day of the default groups, sampled every 60 s", columns, rows())
