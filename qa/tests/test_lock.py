@@ -200,6 +200,25 @@ def test_no_try_of_a_user_fails_and_a_storm_is_bounded(agent):
     wait_until_counting(agent)
 
 
+FLOOD = """
+import os, sys
+for turn in range(1 << 62):
+    os.close(os.open(sys.argv[1], os.O_RDONLY))
+    if turn == 100_000:
+        print(flush=True)
+"""
+
+
+@pytest.mark.parametrize("way", ["hwperf", "flock-shared"])
+def test_a_flood_of_opens_hides_no_lock(agent, way):
+    with holding(agent, ["/usr/bin/python3", "-Sc", FLOOD, str(agent.lockfile)]):
+        with holding(agent, ways_to_lock(agent)[way]):
+            assert_released(agent)
+        wait_until_counting(agent)
+    with holding(agent, ways_to_lock(agent)[way]):
+        assert_released(agent)
+
+
 def test_a_lock_on_the_agent_file_is_reported_as_a_hold(agent):
     agent.halt()
     with holding(agent, fcntl_holder(Path(f"{agent.lockfile}.agent"), length=0)) as holder:

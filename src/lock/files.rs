@@ -6,11 +6,13 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use nix::sys::inotify::{AddWatchFlags as Event, InitFlags, Inotify, WatchDescriptor};
 
 use super::procfs::{Claim, Locks, Target};
 use super::{ALIVE_BYTE, EVERYTHING_BYTE, Kind, Kinds, Role, agent_file, sys};
+use crate::budget::Budget;
 
 const USE: Event = Event::IN_OPEN.union(Event::IN_CLOSE);
 const REARRANGEMENT: Event = Event::IN_CREATE
@@ -21,6 +23,9 @@ const REARRANGEMENT: Event = Event::IN_CREATE
     .union(Event::IN_MOVE_SELF);
 /// Bounds one pass, however fast events come.
 const MAX_READS: usize = 256;
+/// Users decide how many events there are, so in the long run only 50,000 a second are read.
+const EVENT_COST: Duration = Duration::from_micros(20);
+const BURST: Duration = Duration::from_secs(1);
 const MAX_RETIRED: usize = 32;
 
 struct Watched {
@@ -42,11 +47,13 @@ pub struct News {
     pub lost_count: bool,
 }
 
-#[derive(Default)]
 pub struct Files {
     /// Whether to make files and answer through them, as the agent does, or only to look.
     answering: bool,
     inotify: Option<Inotify>,
+    listening: Budget,
+    /// Events are left to queue up or overflow, so the files may be in use at any moment.
+    is_flooded: bool,
     watched: Vec<Watched>,
     /// How many times others have a lockfile open, as far as is known.
     pub opens: usize,
@@ -58,16 +65,27 @@ pub struct Files {
 
 impl Files {
     pub fn new(answering: bool) -> Self {
-        Self { answering, ..Self::default() }
+        Self {
+            answering,
+            inotify: None,
+            listening: Budget::new(BURST),
+            is_flooded: false,
+            watched: Vec::new(),
+            opens: 0,
+            problems: Vec::new(),
+            is_incomplete: false,
+            status_file: None,
+        }
     }
 
     pub fn events(&self) -> Option<BorrowedFd<'_>> {
-        self.inotify.as_ref().map(AsFd::as_fd)
+        self.inotify.as_ref().filter(|_| !self.is_flooded).map(AsFd::as_fd)
     }
 
     /// Whether a lock could come without an event to announce it.
     pub fn may_be_open(&self) -> bool {
-        self.opens > 0 || self.with_role(Role::Lockfile).any(|file| file.watch.is_none())
+        let is_unwatched = self.with_role(Role::Lockfile).any(|file| file.watch.is_none());
+        self.opens > 0 || self.is_flooded || is_unwatched
     }
 
     pub fn targets(&self) -> Vec<Target> {
@@ -78,10 +96,12 @@ impl Files {
         self.watched.iter().filter(move |file| file.role == role)
     }
 
-    pub fn news(&mut self) -> News {
-        let mut news = News::default();
-        let Some(inotify) = &self.inotify else { return news };
+    pub fn news(&mut self, now: Instant) -> News {
+        self.is_flooded = !self.listening.is_ready(now);
+        let mut news = News { used: self.is_flooded, ..News::default() };
+        let Some(inotify) = self.inotify.as_ref().filter(|_| !self.is_flooded) else { return news };
         for event in (0..MAX_READS).map_while(|_| inotify.read_events().ok()).flatten() {
+            self.listening.spend(now, EVENT_COST);
             news.rearranged |= event.mask.intersects(REARRANGEMENT | Event::IN_Q_OVERFLOW);
             if event.mask.contains(Event::IN_Q_OVERFLOW) {
                 (news.used, news.lost_count) = (true, true);
@@ -246,5 +266,29 @@ impl Files {
             sys::try_write_lock(&file.file, ALIVE_BYTE).ok();
             sys::unlock(&file.file, kind.byte()).ok();
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_flood_of_opens_is_left_unread_but_no_open_is_missed() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("perflock");
+        let mut files = Files::new(true);
+        files.reconcile(std::slice::from_ref(&path));
+        let now = Instant::now();
+        for _ in 0..BURST.as_micros() / EVENT_COST.as_micros() / 1000 {
+            (0..1000).for_each(|_| drop(File::open(&path).unwrap()));
+            files.news(now);
+        }
+        let _user = File::open(&path).unwrap();
+        assert!(files.news(now).used && files.may_be_open() && files.events().is_none());
+
+        files.news(now + BURST);
+        assert!(files.may_be_open() && files.events().is_some());
+        assert!(!files.news(now + BURST).used);
     }
 }

@@ -158,7 +158,7 @@ impl Running {
     }
 
     fn take_in_events(&mut self) {
-        let news = self.files.news();
+        let news = self.files.news(Instant::now());
         let now = Instant::now();
         let paths = self.control.paths.lock().clone();
         let mut adopted = false;
