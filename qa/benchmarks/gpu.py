@@ -92,15 +92,15 @@ def simulated_memory() -> None:
         print_memory(f"a simulated engine, with {GPUS} GPUs and {FIELDS} fields", pmcd, SAMPLES)
 
 
-def real_memory(library: Path) -> None:
+def real_memory(library: Path, setting: str) -> None:
     """Fewer samples, since a real engine cannot keep up with one a millisecond."""
     with Pmcd() as pmcd:
         dcgm = RealDcgm(library, pmcd.dir)
         try:
             config = dcgm.config(dcgm.start_engine(), interval="20ms")
-            pmcd.start(NO_PERF + config, env=dcgm.env).wait_for_state("gpu", "ok")
+            pmcd.start(f"{NO_PERF}{config}{setting}\n", env=dcgm.env).wait_for_state("gpu", "ok")
             version = pmcd.value("hwperf.gpu.engine.version")
-            print_memory(f"DCGM {version}, with 2 GPUs and the default set", pmcd, SAMPLES // 10)
+            print_memory(f"DCGM {version}, with 2 GPUs and {setting}", pmcd, SAMPLES // 10)
         finally:
             dcgm.stop_engine()
 
@@ -113,7 +113,9 @@ def main() -> None:
     )
     simulated_memory()
     if library := os.environ.get("HWPERF_TEST_LIBDCGM"):
-        real_memory(Path(library))
+        # Processes come from NVML, which is DCGM's injection library here.
+        for setting in "processes = false", "processes = true":
+            real_memory(Path(library), setting)
 
 
 if __name__ == "__main__":
