@@ -47,6 +47,8 @@ def test_every_metric_answers_with_descriptor_help_and_labels(pmcd):
         r"Error:|not available|Unknown or illegal|\?\?\?", done.stdout + done.stderr
     )
     assert '"units":"mW"' in pmcd.pminfo("-l", "hwperf.gpu.power")
+    assert "The count of clock, " in done.stdout
+    assert "{name}" not in done.stdout
 
 
 def test_names_and_ids_lead_to_each_other(pmcd):

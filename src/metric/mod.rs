@@ -104,6 +104,7 @@ pub struct Metric {
     pub unit: Unit,
     pub indom: Option<Indom>,
     pub summary: Text,
+    /// `{name}` stands for the last component but one, so that thousands of events share a text.
     pub help: Text,
     pub labels: Labels,
 }
@@ -139,6 +140,10 @@ impl Metric {
         self.summary = trimmed(summary.into());
         self.help = trimmed(help.into());
         self
+    }
+
+    pub fn long_help(&self) -> String {
+        self.help.replace("{name}", self.name.rsplit('.').nth(1).unwrap_or_default())
     }
 
     pub fn label(mut self, name: impl Into<Text>, value: impl Into<serde_json::Value>) -> Self {

@@ -235,7 +235,7 @@ unsafe extern "C" fn text(
         }
         let metric = server.metric(ident as u32)?;
         let text = match kind & sys::PM_TEXT_ONELINE {
-            0 => crate::pcp::files::wrapped(&metric.help),
+            0 => crate::pcp::files::wrapped(&metric.long_help()),
             _ => printable(&metric.summary).into_owned(),
         };
         server.text = CString::new(text).or(Err(sys::PM_ERR_TEXT))?;

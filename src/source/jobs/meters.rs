@@ -84,24 +84,18 @@ pub fn event_metrics(events: &[Metric], ids: &IdMap) -> Vec<Metric> {
         let (summary, help) = match leaf {
             "value" => (
                 format!("Count of {event} charged to the job"),
-                format!(
-                    "The job's part of hwperf.event.{event}.value, since it appeared. An event \
-                     that is not counted for each CPU has no value."
-                ),
+                "The job's part of hwperf.event.{name}.value, since it appeared. An event \
+                 that is not counted for each CPU has no value.",
             ),
             "enabled" => (
                 format!("Time for which {event} has been measured for the job"),
-                format!(
-                    "Elapsed time, which stands still under the lock and while the job has no CPU \
-                     to be charged with. Divide hwperf.job.event.{event}.value by it."
-                ),
+                "Elapsed time, which stands still under the lock and while the job has no CPU \
+                 to be charged with. Divide hwperf.job.event.{name}.value by it.",
             ),
             _ => (
                 format!("Time for which {event} really had a counter for the job"),
-                format!(
-                    "Where it grows more slowly than hwperf.job.event.{event}.enabled, events \
-                     take turns on the hardware and the rest of the count is an estimate."
-                ),
+                "Where it grows more slowly than hwperf.job.event.{name}.enabled, events \
+                 take turns on the hardware and the rest of the count is an estimate.",
             ),
         };
         let name = format!("hwperf.job.event.{event}.{leaf}");

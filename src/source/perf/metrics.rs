@@ -125,11 +125,11 @@ pub fn of_entry(name: &str, text: &str, slot: Slot, event: Option<&Event>) -> [M
     let counter = |leaf, end, unit| metric(leaf, end, Type::U64, Semantics::Counter, unit);
     let mut value = counter(VALUE, "value", Unit::COUNT).help(
         format!("Count of {name} ({text})"),
-        format!("The count of {text}, scaled up for any time that it had to share a counter. Multiply by the scale label, if any, to get the unit label's unit."),
+        "The count of {name}, scaled up for any time that it had to share a counter. Multiply by the scale label, if any, to get the unit label's unit.",
     );
     let mut level = metric(LEVEL, "level", Type::Double, Semantics::Instant, Unit::NONE).help(
         format!("Level of {name} ({text}), if it is a gauge"),
-        format!("The present reading of {text}, in the unit label's unit. An event that counts has no level."),
+        "The present reading of {name}, in the unit label's unit. An event that counts has no level.",
     );
     if let Some(resolved) = event.map(|event| &event.resolved) {
         if let Some(scale) = resolved.scale {
@@ -141,11 +141,11 @@ pub fn of_entry(name: &str, text: &str, slot: Slot, event: Option<&Event>) -> [M
     }
     let enabled = counter(ENABLED, "enabled", Unit::NANOSECONDS).help(
         format!("Time for which {name} was switched on"),
-        format!("It stands still while a user holds the lock, so divide the rate of {name} by this one's to get a true rate."),
+        "It stands still while a user holds the lock, so divide the rate of {name} by this one's to get a true rate.",
     );
     let running = counter(RUNNING, "running", Unit::NANOSECONDS).help(
         format!("Time for which {name} really had a counter"),
-        format!("Over the time enabled, this is the share of {name} that was counted; the rest is an estimate."),
+        "Over the time enabled, this is the share of {name} that was counted; the rest is an estimate.",
     );
     [value, level, enabled, running]
 }
