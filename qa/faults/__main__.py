@@ -17,6 +17,8 @@ from harness import kernel, run, wait_for
 # A kill hides a leak, so the agent is left alive for the rest of the run.
 KILLING_SHARE = 0.4
 GROWTH_LIMIT_MB = 1.0
+# pmlogger exits if any agent dies between a fetch and the look-ups that follow it.
+AGENT_DIED = r"(pmGetInDom|pmLookupDesc|pmNameAll).*: (No PMCD agent|IPC protocol|Broken pipe)"
 
 
 def storm(node: Site, choose: Random, names: list[str], seen: Counter[str]) -> None:
@@ -83,7 +85,8 @@ def soak(node: Site, seconds: float, choose: Random, fetch_limit: float) -> None
                 break
             is_killing = progress < KILLING_SHARE
             names = [name for name in FAULTS if is_killing or name != "killed_agent"]
-            with node.pmcd.logger("hwperf", interval="500 msec") as archive:
+            excuse = AGENT_DIED if is_killing else ""
+            with node.pmcd.logger("hwperf", interval="500 msec", excuse=excuse) as archive:
                 storm(node, choose, names, seen)
                 footprint = calm(node)
             archives.append(archive)

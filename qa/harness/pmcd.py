@@ -182,8 +182,11 @@ class Pmcd:
             self.wait_for_held(False, kind)
 
     @contextmanager
-    def logger(self, *names: str, interval: str = "100 msec") -> Iterator[Path]:
-        """Records with pmlogger while the block runs. Gives the archive, whole after the block."""
+    def logger(self, *names: str, interval: str = "100 msec", excuse: str = "") -> Iterator[Path]:
+        """Records with pmlogger while the block runs. Gives the archive, whole after the block.
+
+        pmlogger may end early only if its log matches the pattern `excuse`.
+        """
         archive = Path(tempfile.mkdtemp(dir=self.dir)) / "archive"
         config, log = archive.with_name("logger.conf"), archive.with_name("logger.log")
         config.write_text(f"log mandatory on every {interval} {{ {' '.join(names)} }}\n")
@@ -194,7 +197,7 @@ class Pmcd:
             wait_for(lambda: index.exists() and index.stat().st_size > 0, "pmlogger to start")
             time.sleep(0.3)
             yield archive
-            if process.poll() is not None:
+            if process.poll() is not None and not (excuse and re.search(excuse, log.read_text())):
                 raise RuntimeError(f"pmlogger ended early:\n{log.read_text()[-1000:]}")
         finally:
             process.terminate()
