@@ -96,6 +96,7 @@ pub struct Perf {
 
 #[derive(Default)]
 struct Timers {
+    fetched: Option<Instant>,
     cpus_checked: Option<Instant>,
     pmus_checked: Option<Instant>,
     reopened: Option<Instant>,
@@ -247,7 +248,9 @@ impl Source for Perf {
     }
 
     fn read(&mut self, id: MetricId, fetch: &Fetch, out: &mut Values) {
-        self.watch_machine(fetch.now);
+        if self.timers.fetched.replace(fetch.now) != Some(fetch.now) {
+            self.watch_machine(fetch.now);
+        }
         if let Some(&(series, reading)) = self.layout.served.get(&id) {
             self.bank.read(series, reading, fetch.now, out);
             if self.bank.take_news() {

@@ -9,6 +9,7 @@ mod sys;
 mod tally;
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
@@ -51,14 +52,23 @@ struct Address {
 struct Row {
     instance: u32,
     tally: usize,
-    sources: Box<[Address]>,
+    sources: Range<usize>,
+}
+
+/// A series' part of the bank's rows and sources.
+struct Span {
+    rows: Range<usize>,
+    sources: Range<usize>,
 }
 
 #[derive(Default)]
 pub struct Bank {
     batches: Vec<OpenBatch>,
-    /// For each series of the plan, the rows whose counters are open.
-    rows: Vec<Vec<Row>>,
+    /// One for each series of the plan. The tables are flat, since a fetch mostly waits for memory.
+    spans: Vec<Span>,
+    /// Those whose counters are open.
+    rows: Vec<Row>,
+    sources: Vec<Address>,
     tallies: Vec<Tally>,
     /// The tally of each instance that a series has ever had.
     ledger: FxHashMap<Key, BTreeMap<u32, usize>>,
@@ -98,16 +108,18 @@ impl Bank {
             }
             self.batches.push(open);
         }
-        self.rows = plan.series.iter().map(|series| self.wire(series, &addresses)).collect();
+        self.rows.clear();
+        self.sources.clear();
+        self.spans = plan.series.iter().map(|series| self.wire(series, &addresses)).collect();
         for group in self.batches.iter_mut().flat_map(|batch| &mut batch.groups) {
             // Subtracting first keeps a difference from running ahead of itself.
             group.feeds.sort_by_key(|feed| feed.weight >= 0.0);
         }
     }
 
-    fn wire(&mut self, series: &Series, addresses: &[Option<Address>]) -> Vec<Row> {
+    fn wire(&mut self, series: &Series, addresses: &[Option<Address>]) -> Span {
         let ledger = self.ledger.entry(series.key.clone()).or_default();
-        let mut rows = Vec::with_capacity(series.rows.len());
+        let (first_row, first_source) = (self.rows.len(), self.sources.len());
         for row in &series.rows {
             let mut terms: Vec<_> = row
                 .terms
@@ -132,13 +144,11 @@ impl Bank {
                 let feed = Feed { member: seat.member as u32, tally: tally as u32, weight, share };
                 self.batches[batch].groups[seat.group].feeds.push(feed);
             }
-            rows.push(Row {
-                instance,
-                tally,
-                sources: terms.iter().map(|(address, _)| *address).collect(),
-            });
+            let start = self.sources.len();
+            self.sources.extend(terms.iter().map(|(address, _)| *address));
+            self.rows.push(Row { instance, tally, sources: start..self.sources.len() });
         }
-        rows
+        Span { rows: first_row..self.rows.len(), sources: first_source..self.sources.len() }
     }
 
     /// Switches the energy counters, and all the others, on or off. What they have counted stays
@@ -175,9 +185,12 @@ impl Bank {
     fn refresh(&mut self, series: usize, now: Instant) {
         let condition =
             |group: &Group| (group.is_alive(), group.meter.is_starved(), group.meter.is_unshared());
-        for address in self.rows[series].iter().flat_map(|row| &row.sources) {
+        for address in &self.sources[self.spans[series].sources.clone()] {
             let batch = &mut self.batches[address.batch];
             let group = &mut batch.groups[address.seat.group];
+            if group.read_at == Some(now) {
+                continue;
+            }
             let interval = if batch.energy {
                 self.min_interval.max(ENERGY_INTERVAL)
             } else {
@@ -191,6 +204,7 @@ impl Bank {
         }
     }
 
+    #[inline]
     fn group(&self, address: &Address) -> &Group {
         &self.batches[address.batch].groups[address.seat.group]
     }
@@ -203,10 +217,11 @@ impl Bank {
         let is_valid = |group: &Group| {
             if is_time { group.is_alive() } else { group.is_on() && group.meter.is_current() }
         };
-        for row in self.rows[series]
-            .iter()
-            .filter(|row| row.sources.iter().all(|address| is_valid(self.group(address))))
-        {
+        for row in &self.rows[self.spans[series].rows.clone()] {
+            let sources = &self.sources[row.sources.clone()];
+            if !sources.iter().all(|address| is_valid(self.group(address))) {
+                continue;
+            }
             let tally = &self.tallies[row.tally];
             match reading {
                 Reading::Count => out.push(row.instance, tally.count.whole()),
@@ -224,8 +239,7 @@ impl Bank {
                         Some(self.group(address).counts()[address.seat.member].cast_signed())
                             .filter(|&raw| raw != -1)
                     };
-                    if let Some(raw) = row
-                        .sources
+                    if let Some(raw) = sources
                         .iter()
                         .map(|address| Some(level(address)? as f64))
                         .sum::<Option<f64>>()
@@ -247,11 +261,8 @@ impl Bank {
         now: Instant,
     ) -> Option<u64> {
         self.refresh(series, now);
-        let mut groups = self.rows[series]
-            .iter()
-            .flat_map(|row| &row.sources)
-            .map(|address| self.group(address))
-            .peekable();
+        let sources = &self.sources[self.spans[series].sources.clone()];
+        let mut groups = sources.iter().map(|address| self.group(address)).peekable();
         groups.peek()?;
         let part: fn(&Tally) -> u64 = match reading {
             Reading::Count if groups.all(|group| !group.meter.is_starved()) => {
@@ -268,7 +279,7 @@ impl Bank {
 
     /// The instances of a series whose counters are open.
     pub fn open_rows(&self, series: usize) -> usize {
-        self.rows[series].len()
+        self.spans[series].rows.len()
     }
 
     pub fn batches(&self) -> &[OpenBatch] {
