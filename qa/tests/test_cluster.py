@@ -91,9 +91,10 @@ class Cluster:
         self.redis, self.proxy, self.prometheus = free_port(), free_port(), free_port()
         redis = "redis-server", "--bind", "127.0.0.1", "--port", self.redis, "--save", ""
         stack.enter_context(server(host, self.redis, *redis))
-        stack.enter_context(server(host, self.proxy, *self.pmproxy_command()))
         stack.callback(self.stop_loggers)
         self.start_loggers()
+        # After the loggers, as the manual says: a running pmproxy can miss a new folder.
+        stack.enter_context(server(host, self.proxy, *self.pmproxy_command()))
         stack.enter_context(server(host, self.prometheus, *self.prometheus_command()))
 
     def pmproxy_command(self):
