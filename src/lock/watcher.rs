@@ -159,6 +159,7 @@ impl Running {
 
     fn take_in_events(&mut self) {
         let news = self.files.news(Instant::now());
+        // Taken again, so that a change is never dated before the events that tell of it.
         let now = Instant::now();
         let paths = self.control.paths.lock().clone();
         let mut adopted = false;

@@ -248,6 +248,7 @@ impl Source for Perf {
     }
 
     fn read(&mut self, id: MetricId, fetch: &Fetch, out: &mut Values) {
+        // Once a fetch: its clock arithmetic adds up over thousands of metrics.
         if self.timers.fetched.replace(fetch.now) != Some(fetch.now) {
             self.watch_machine(fetch.now);
         }

@@ -188,7 +188,7 @@ impl Bank {
         for address in &self.sources[self.spans[series].sources.clone()] {
             let batch = &mut self.batches[address.batch];
             let group = &mut batch.groups[address.seat.group];
-            if group.read_at == Some(now) {
+            if group.read_at >= Some(now) {
                 continue;
             }
             let interval = if batch.energy {
@@ -196,7 +196,7 @@ impl Bank {
             } else {
                 self.min_interval
             };
-            if group.read_at.is_none_or(|then| then < now && now - then >= interval) {
+            if group.read_at.is_none_or(|then| now - then >= interval) {
                 let before = condition(group);
                 group.read(now, &mut self.buffer, &mut self.tallies);
                 self.news |= condition(group) != before;
