@@ -85,8 +85,13 @@ def rows() -> Iterator[list[object]]:
             yield [title, values, *(f"{size / 1e6:.1f}" for size in (raw, packed, in_redis))]
 
 
-if __name__ == "__main__" and not shutil.which("redis-server"):
-    print("\nSKIPPED: the archive benchmark needs redis-server")
-elif __name__ == "__main__":
+def main() -> None:
+    if not shutil.which("redis-server"):
+        print("\nSKIPPED: the archive benchmark needs redis-server")
+        return
     columns = "Node, with one job", "Values a sample", "Archive MB", "Compressed MB", "Redis MB"
     print_table("A day of the default groups, sampled every 60 s", columns, rows())
+
+
+if __name__ == "__main__":
+    main()
