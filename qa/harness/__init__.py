@@ -1,5 +1,6 @@
 """What the end-to-end tests, the benchmarks and the fault run share."""
 
+import fcntl
 import os
 import subprocess
 import time
@@ -51,9 +52,13 @@ def compile_c(source: Path, *flags: str, name: str | None = None) -> Path:
     """Builds a C file of ours under target/, unless that is already done."""
     output = REPO / "target/qa" / (name or source.stem)
     inputs = [source, *source.parent.glob("*.h")]
-    if not output.exists() or output.stat().st_mtime < max(p.stat().st_mtime for p in inputs):
-        output.parent.mkdir(parents=True, exist_ok=True)
-        draft = output.with_name(f"{output.name}.{os.getpid()}")
-        run("cc", "-O2", "-Wall", "-Wextra", "-Werror", "-o", draft, source, *flags)
-        draft.replace(output)
+    changed = max(path.stat().st_mtime for path in inputs)
+    output.parent.mkdir(parents=True, exist_ok=True)
+    # Parallel tests ask for the same file at once, and one of them compiles it.
+    with open(f"{output}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not output.exists() or output.stat().st_mtime < changed:
+            draft = output.with_name(f"{output.name}.draft")
+            run("cc", "-O2", "-Wall", "-Wextra", "-Werror", "-o", draft, source, *flags)
+            draft.replace(output)
     return output

@@ -20,7 +20,8 @@ ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}[platform.machine()]
 # A Debian system that runs PCP and these tests.
 PCP_PACKAGES = """
     base-files base-passwd bash coreutils dash diffutils findutils gawk gcc grep hostname libc-bin
-    libc6-dev linux-perf make mount pcp procps python3-pytest sed strace util-linux
+    libc6-dev linux-perf make mount pcp procps python3-pytest python3-pytest-xdist sed strace
+    util-linux
 """
 
 

@@ -16,6 +16,7 @@ from harness import wait_for
 from harness.downloads import debian_package
 from harness.dropins import PROGRAMS
 from harness.pmcd import Pmcd
+from harness.ports import reserve_port
 
 WITHOUT_REDIS = "[pmproxy]\nredis.enabled = false\nsecure.enabled = false\n" + "".join(
     f"[{section}]\nenabled = false\n" for section in ("redis", "keys", "discover", "pmseries")
@@ -28,11 +29,6 @@ def put_on_path() -> None:
     for program in "prometheus", "promtool":
         if not shutil.which(program):
             os.environ["PATH"] += f":{debian_package(program)}/usr/bin"
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return int(server.getsockname()[1])
 
 
 def is_listening(port: int) -> bool:
@@ -61,7 +57,7 @@ def server(host: Pmcd, port: int, *command: object) -> Iterator[None]:
 @contextmanager
 def pmproxy(host: Pmcd, settings: str = WITHOUT_REDIS) -> Iterator[int]:
     """Gives its port."""
-    port, config = free_port(), host.dir / "pmproxy.conf"
+    port, config = reserve_port(), host.dir / "pmproxy.conf"
     config.write_text(settings)
     user = getpass.getuser()
     places = "-i", "127.0.0.1", "-p", port, "-s", host.dir / "run/pmproxy.socket"
@@ -71,7 +67,7 @@ def pmproxy(host: Pmcd, settings: str = WITHOUT_REDIS) -> Iterator[int]:
 
 class Prometheus:
     def __init__(self) -> None:
-        self.port = free_port()
+        self.port = reserve_port()
 
     @contextmanager
     def running(self, host: Pmcd, config: Path) -> Iterator["Prometheus"]:

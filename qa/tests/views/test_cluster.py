@@ -17,7 +17,8 @@ from harness import REPO, dropins, wait_for
 from harness.dropins import PROGRAMS, pmval
 from harness.fullnode import FullNode
 from harness.pmcd import Pmcd
-from harness.prometheus import Prometheus, address, free_port, pmproxy, server
+from harness.ports import reserve_port
+from harness.prometheus import Prometheus, address, pmproxy, server
 
 pytestmark = pytest.mark.skipif(
     not os.environ.get("HWPERF_TEST_CLUSTER") or os.geteuid() != 0,
@@ -57,7 +58,7 @@ class Cluster:
         self.archives.mkdir()
         (host.dir / "var/config/pmlogger").mkdir()
         host.env |= {"PCP_ARCHIVE_DIR": str(self.archives), "PCPQA_SYSTEMD": "no"}
-        self.redis = free_port()
+        self.redis = reserve_port()
         redis = "redis-server", "--bind", "127.0.0.1", "--port", self.redis, "--save", ""
         stack.enter_context(server(host, self.redis, *redis))
         stack.callback(self.stop_loggers)
