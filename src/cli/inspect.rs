@@ -66,6 +66,10 @@ pub fn run(options: Options) -> CommandResult {
         whole.errors.extend(part.errors);
         whole.skipped.extend(part.skipped);
     }
+    if let Some(perfevent) = &config.perfevent {
+        // `Install` learns from this line that the agent needs that namespace.
+        whole.lines.push(format!("perfevent.* is served from {}", perfevent.path().display()));
+    }
     let lockfiles: Vec<_> = config.lockfiles().iter().map(|p| p.display().to_string()).collect();
     whole.lines.push(format!("lock: {}", lockfiles.join(", ")));
     whole.json.insert("lockfiles".into(), lockfiles.into());

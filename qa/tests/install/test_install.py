@@ -225,6 +225,16 @@ def test_switch_from_the_perfevent_agent_and_back(node):
     node.wait_for_values(metric)
 
 
+def test_an_event_called_perfevent_is_not_taken_for_that_section(node):
+    node.write(CONFIG, '[perf.events]\nperfevent = { default = "cycles" }\n')
+    node.run(INSTALL)
+    assert node.succeeds("pminfo hwperf.event.perfevent.value")
+    assert not node.succeeds("grep perfevent /var/lib/pcp/pmns/root")
+    node.run("sed -i '1a perfevent 127 pipe binary /bin/x' /etc/pcp/pmcd/pmcd.conf")
+    node.run(f"/etc/init.d/pmcd stop; {INSTALL} --no-start")
+
+
+@pytest.mark.packages
 @compiles
 def test_install_builds_a_clean_clone_as_its_owner(node):
     cargo = Path(os.environ.get("CARGO_HOME", Path.home() / ".cargo"))
@@ -249,11 +259,14 @@ def test_install_builds_a_clean_clone_as_its_owner(node):
     node.wait_for_values("hwperf.event.switches.value")
 
 
+@pytest.mark.packages
 @compiles
 def test_cargo_install_gives_a_whole_agent(tmp_path):
     run("git", "clone", "-q", REPO, tmp_path / "clone")
     source = ["--git", f"file://{tmp_path}/clone", "hwperf"]
-    run("cargo", "install", "--locked", "--debug", "--root", tmp_path, *source, timeout=1800)
+    quick = os.environ | {"CARGO_PROFILE_DEV_DEBUG": "0", "CARGO_INCREMENTAL": "0"}
+    options = "--locked", "--debug", "--root", tmp_path
+    run("cargo", "install", *options, *source, env=quick, timeout=1800)
     shutil.rmtree(tmp_path / "clone")
     run(tmp_path / "bin/hwperf", "setup", tmp_path / "new-dir")
     shutil.rmtree(tmp_path / "bin")
