@@ -11,6 +11,8 @@ CPUS = 128
 CYCLES = "hwperf.cpu.cycles"
 EVERY_CPU = " ".join(map(str, range(CPUS)))
 
+pytestmark = pytest.mark.xdist_group("large-requests")
+
 
 @pytest.fixture(scope="module")
 def node():

@@ -8,6 +8,8 @@ import pytest
 
 from harness import AGENT, TOOL, run
 
+pytestmark = pytest.mark.xdist_group("install-files")
+
 
 @pytest.fixture(scope="module")
 def share(tmp_path_factory):

@@ -15,7 +15,8 @@ OTHER_ROOT = os.environ.get("HWPERF_TEST_PCP_ROOT")
 METRIC = "hwperf.event.switches.value"
 
 pytestmark = [
-    pytest.mark.slow,
+    pytest.mark.packages,
+    pytest.mark.xdist_group("old-systems"),
     pytest.mark.skipif(
         not (OTHER_ROOT or os.environ.get("HWPERF_TEST_PCP_VERSIONS")),
         reason="set HWPERF_TEST_PCP_VERSIONS=1",

@@ -17,9 +17,13 @@ from harness.installed import (
     drop_ins,
 )
 
-pytestmark = pytest.mark.skipif(
-    not (shutil.which("dh") and shutil.which("rpmbuild")), reason="needs debhelper and rpm"
-)
+pytestmark = [
+    pytest.mark.packages,
+    pytest.mark.xdist_group("packages"),
+    pytest.mark.skipif(
+        not (shutil.which("dh") and shutil.which("rpmbuild")), reason="needs debhelper and rpm"
+    ),
+]
 
 
 @pytest.fixture(scope="module")

@@ -8,9 +8,13 @@ from harness import BIN, REPO, run
 from harness.downloads import ARCHITECTURE, PCP_PACKAGES, debian_tree
 from harness.installed import CONFIG, PMDA, SWITCHES, InstallHost
 
-pytestmark = pytest.mark.skipif(
-    not os.environ.get("HWPERF_TEST_PCP_VERSIONS"), reason="set HWPERF_TEST_PCP_VERSIONS=1"
-)
+pytestmark = [
+    pytest.mark.packages,
+    pytest.mark.xdist_group("pcp-versions"),
+    pytest.mark.skipif(
+        not os.environ.get("HWPERF_TEST_PCP_VERSIONS"), reason="set HWPERF_TEST_PCP_VERSIONS=1"
+    ),
+]
 
 # What the packages' own scripts would have done.
 CONFIGURE = """

@@ -17,7 +17,6 @@ PCP_TYPES = """
     (type pcp_var_lib_t) (type pcp_var_run_t)
 """
 
-pytestmark = pytest.mark.slow
 needs_policy_tools = pytest.mark.skipif(
     not Path("/usr/share/selinux/devel/include").exists(),
     reason="needs a policy's headers: packaging/install-deps selinux",
@@ -30,6 +29,7 @@ def grants(cil):
     return {(*rule, permission) for *rule, names in rules for permission in names.split()}
 
 
+@pytest.mark.packages
 @needs_policy_tools
 def test_the_source_compiles_to_the_shipped_module():
     compiled = run(REPO / "packaging/selinux/compile").stdout
@@ -43,6 +43,7 @@ def test_a_permission_that_a_policy_lacks_costs_only_its_own_block():
     assert not {"watch", "watch_reads", "perfmon"} & {grant[-1] for grant in grants(required)}
 
 
+@pytest.mark.packages
 @needs_policy_tools
 def test_every_rule_survives_being_linked_into_a_whole_policy(root, tmp_path):
     try:

@@ -14,12 +14,9 @@ FIRST = Path(os.environ.get("HWPERF_FIRST_RELEASE", ""))
 EVENTS = '[perf.events]\ne1207 = "context-switches"\ne150 = "cpu-clock"\n'
 SWAPPED = '[perf.events]\ne150 = "cpu-clock"\n'
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.skipif(
-        not FIRST.name, reason="set HWPERF_FIRST_RELEASE to a clone of 0.1.0, built with --release"
-    ),
-]
+pytestmark = pytest.mark.skipif(
+    not FIRST.name, reason="set HWPERF_FIRST_RELEASE to a clone of 0.1.0, built with --release"
+)
 
 
 def identifiers(node):
@@ -81,6 +78,7 @@ def test_by_install(root):
         upgrade(node, first, f"{REPO}/Install --from {BIN}")
 
 
+@pytest.mark.packages
 def test_by_the_deb(root, tmp_path):
     first = ["--from", FIRST / "target/release", "--out", tmp_path / "first", "deb"]
     run(FIRST / "packaging/build", *first, timeout=900)

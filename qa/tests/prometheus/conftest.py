@@ -28,8 +28,8 @@ NVIDIA_CSVS = "default-counters", "dcp-metrics-included", "1.x-compatibility-met
 MORE_FIELDS = {394: 4, 401: 11, 449: 37, 526: 1}
 
 
-@pytest.fixture(autouse=True, scope="session")
-def installed():
+@pytest.fixture(scope="session")
+def prometheus_on_path():
     try:
         put_on_path()
     except Unavailable as error:
@@ -105,6 +105,6 @@ class Site:
 
 
 @pytest.fixture(scope="module")
-def site():
+def site(prometheus_on_path):
     with ExitStack() as stack:
         yield Site(stack)

@@ -14,7 +14,7 @@ from harness import wait_for
 from harness.gpu import A100, DRIVER
 from harness.prometheus import address
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.prometheus, pytest.mark.xdist_group("prometheus-exporter")]
 
 # GPU 0, in DCGM's units, by a pattern of the field's names.
 PLANTED = {

@@ -70,7 +70,8 @@ def case(inputs, query, samples):
 
 
 @pytest.mark.parametrize("alert", CASES)
-def test_an_alert_fires_on_its_fault_alone(tmp_path, alert):
+@pytest.mark.prometheus
+def test_an_alert_fires_on_its_fault_alone(prometheus_on_path, tmp_path, alert):
     labels, healthy, faulty = CASES[alert]
     query = 'count by (alertname) (ALERTS{alertstate="firing"})'
     tests = [
@@ -87,7 +88,8 @@ def test_each_pmie_rule_has_an_alert():
     assert set(re.findall(r"alert: Hwperf(\w+)", text)) == CASES.keys()
 
 
-def test_rules_convert_units_and_keep_the_sites_labels(tmp_path):
+@pytest.mark.prometheus
+def test_rules_convert_units_and_keep_the_sites_labels(prometheus_on_path, tmp_path):
     csv = tmp_path / "counters.csv"
     names = "DEV_POWER_USAGE", "DEV_COUNT", "DEV_NVSWITCH_TEMPERATURE_CURRENT"
     csv.write_text("".join(f"DCGM_FI_{name}, gauge,\n" for name in names))
@@ -106,7 +108,8 @@ def test_rules_convert_units_and_keep_the_sites_labels(tmp_path):
 
 
 @pytest.mark.parametrize("places", [("n1", "n2:9", "[::1]"), ("--proxy", "logger", "n1")])
-def test_promtool_accepts_the_files_for_every_field(tmp_path, places):
+@pytest.mark.prometheus
+def test_promtool_accepts_the_files_for_every_field(prometheus_on_path, tmp_path, places):
     config = tmp_path / "hwperf.toml"
     config.write_text('[gpu]\nfields = ["all"]\n')
     generate(tmp_path, "-c", config, *places)

@@ -11,7 +11,7 @@ import pytest
 from harness import REPO, TOOL, run, users, wait_for
 from harness.prometheus import address
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.prometheus, pytest.mark.xdist_group("prometheus-queries")]
 
 NODE = os.uname().nodename
 WINDOW = "20s"

@@ -20,10 +20,14 @@ from harness.pmcd import Pmcd
 from harness.ports import reserve_port
 from harness.prometheus import Prometheus, address, pmproxy, server
 
-pytestmark = pytest.mark.skipif(
-    not os.environ.get("HWPERF_TEST_CLUSTER") or os.geteuid() != 0,
-    reason="set HWPERF_TEST_CLUSTER=1, as root, with redis-server and prometheus installed",
-)
+pytestmark = [
+    pytest.mark.prometheus,
+    pytest.mark.xdist_group("three-nodes"),
+    pytest.mark.skipif(
+        not os.environ.get("HWPERF_TEST_CLUSTER") or os.geteuid() != 0,
+        reason="set HWPERF_TEST_CLUSTER=1, as root, with redis-server and prometheus installed",
+    ),
+]
 
 MANUAL = (REPO / "docs/clusters.md").read_text()
 # Each node has its own number of CPUs, so that no node's values pass for another's.

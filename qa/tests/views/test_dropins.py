@@ -18,6 +18,8 @@ NO_GPU = '[gpu]\nengine = "off"\n'
 LIVE = "-t", 0.4, "-s", 3
 CLIENTS = "derived", "dstat", "pmchart", "pmieconf", "pmrep"
 
+pytestmark = pytest.mark.xdist_group("drop-ins")
+
 
 def start_jetson(pmcd, board="orin-nx-r36"):
     tree.unpack(REPO / f"qa/data/jetson/{board}.tree", pmcd.dir / "board")

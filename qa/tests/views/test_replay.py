@@ -25,6 +25,8 @@ INTERVAL, LONG, SHORT = 1.0, 3.5, 0.3
 # The seconds from each archive's first sample to its last.
 LENGTH = {}
 
+pytestmark = pytest.mark.xdist_group("replay")
+
 # What each metric truly is on the simulated node, at one of its instances.
 STOPPED_BY_THE_LOCK = {
     "hwrate.cpu.ipc": ("cpu3", 1.5),
@@ -159,6 +161,7 @@ def test_dstat(replay):
         assert longest_gap(values) >= 2
 
 
+@pytest.mark.packages
 @pytest.mark.skipif(
     not os.environ.get("HWPERF_TEST_PCP_VERSIONS"), reason="set HWPERF_TEST_PCP_VERSIONS=1"
 )

@@ -13,6 +13,8 @@ from harness.pmcd import Pmcd
 
 EVENTS = "".join(f'{e} = "{e}"\n' for e in ("context_switches", "cpu_migrations", "page_faults"))
 
+pytestmark = pytest.mark.xdist_group("sample-pmcd")
+
 
 @pytest.fixture(scope="module")
 def node():
@@ -45,7 +47,6 @@ def test_a_user_gets_the_agents_readings(node, root):
     assert by_socket["hwperf.cpu.flops", "socket1"] == pytest.approx(80e9, rel=0.01)
 
 
-@pytest.mark.slow
 def test_each_rate_has_the_name_and_value_that_pcp_gives_it(node):
     names = [f"hwrate.{name}" for name in rates.RATES]
     assert node.pmcd.pminfo("hwrate").split() == sorted(names)
@@ -99,7 +100,6 @@ def test_a_host_that_does_not_answer_is_named(tmp_path):
     assert done.returncode == 1 and f"no hwperf agent answers through pmcd at {host}" in done.stderr
 
 
-@pytest.mark.slow
 def test_threads_show_here_and_in_their_pmrep_view(pmcd):
     pmcd.start(cuda.NO_OTHER_SOURCES)
     dropins.install(pmcd)
