@@ -59,6 +59,10 @@ impl Provider for Dispatcher {
         }
     }
 
+    fn end_fetch(&mut self) {
+        self.fetch.end();
+    }
+
     fn client_closed(&self, client: i32) {
         self.agent.sources.iter().for_each(|source| source.client_closed(client));
     }

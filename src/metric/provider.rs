@@ -25,5 +25,8 @@ pub trait Provider {
 
     fn read(&self, entry: &Entry, out: &mut Values);
 
+    /// Call it after a fetch's last `read`. Until then a worker must copy what it publishes over.
+    fn end_fetch(&mut self);
+
     fn client_closed(&self, client: i32);
 }

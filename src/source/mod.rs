@@ -36,6 +36,7 @@ use crate::metric::{Indom, Instance, Metric, MetricId, Values};
 use crate::os::sysroot::Sysroot;
 pub use health::{Health, Note, State};
 pub use inspection::{CheckReport, ListedName, NameSection};
+use published::SeenPublications;
 pub use published::{Publication, Published};
 pub use worker::{Inbox, Worker};
 
@@ -92,19 +93,30 @@ pub struct Context {
 }
 
 /// One request for values, which may span many metrics.
-#[derive(Clone, Copy, Debug)]
 pub struct Fetch {
     /// Different for every fetch, and never 0.
     pub serial: u64,
     pub now: Instant,
     /// pmcd's number for the client; `None` when the agent reads for itself.
     pub client: Option<i32>,
+    seen: SeenPublications,
 }
 
 impl Fetch {
     pub fn begin(client: Option<i32>) -> Self {
         static SERIAL: AtomicU64 = AtomicU64::new(1);
-        Self { serial: SERIAL.fetch_add(1, Ordering::Relaxed), now: Instant::now(), client }
+        let serial = SERIAL.fetch_add(1, Ordering::Relaxed);
+        Self { serial, now: Instant::now(), client, seen: SeenPublications::default() }
+    }
+
+    /// Lets go of the publications that it has read, so that workers need not copy them.
+    pub fn end(&mut self) {
+        self.seen.clear();
+    }
+
+    /// The same serial and time, for what the agent reads for itself in the course of this fetch.
+    pub fn without_client(&self) -> Self {
+        Self { client: None, seen: SeenPublications::default(), ..*self }
     }
 }
 

@@ -15,7 +15,7 @@ struct Reading {
 
 /// Kept behind a mutex that the worker never holds while it calls the hardware. Readings expire
 /// by themselves, so a stuck worker leaves no value rather than a frozen one.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Snapshot {
     readings: FxHashMap<MetricId, Vec<Reading>>,
     instances: FxHashMap<Indom, Vec<Instance>>,
@@ -50,12 +50,6 @@ impl Snapshot {
         for (&id, readings) in &mut self.readings {
             readings.retain(|reading| keep(id, reading.instance));
         }
-    }
-
-    /// The values of the metrics that `is_wanted` picks, without the instances.
-    pub fn copy_of(&self, is_wanted: impl Fn(MetricId) -> bool) -> Self {
-        let wanted = self.readings.iter().filter(|(id, all)| !all.is_empty() && is_wanted(**id));
-        Self { readings: wanted.map(|(&id, all)| (id, all.clone())).collect(), ..Self::default() }
     }
 
     pub fn read(&self, id: MetricId, now: Instant, out: &mut Values) {

@@ -39,6 +39,7 @@ impl<'a> AgentReadings<'a> {
         if let Some(entry) = self.provider.catalog().named(metric) {
             self.provider.read(entry, &mut self.buffer);
         }
+        self.provider.end_fetch();
         self.buffer.iter().filter_map(|(id, value)| Some((*id, value.as_f64()?))).collect()
     }
 

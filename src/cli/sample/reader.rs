@@ -72,6 +72,7 @@ impl<P: Provider> MetricReader for InProcess<P> {
                 fetched.values.insert((entry.metric.id, *instance), value.clone());
             }
         }
+        self.0.end_fetch();
         fetched
     }
 

@@ -137,9 +137,13 @@ unsafe extern "C" fn fetch(
         for &pmid in pmids {
             server.add_to_reply(pmid, &mut profile);
             if server.reply.is_too_large() {
-                server.reply.shrink();
-                return Err(sys::PM_ERR_TOOBIG);
+                break;
             }
+        }
+        server.provider.end_fetch();
+        if server.reply.is_too_large() {
+            server.reply.shrink();
+            return Err(sys::PM_ERR_TOOBIG);
         }
         *result = server.reply.finish(std::mem::take(&mut server.changes));
         Ok(0)

@@ -38,6 +38,9 @@ pub struct TracedProcess {
     pub command: String,
     pub liveness: Liveness,
     pub table: SharedTable,
+    /// The table that the program ended with. It waits for the next refresh, because the end may
+    /// come in the middle of a fetch.
+    pub final_table: Option<SharedTable>,
     /// When the table was first seen as it is.
     pub changed: Instant,
     /// `None` until there is a table.
@@ -49,9 +52,22 @@ pub struct TracedProcess {
 impl TracedProcess {
     /// Takes the table in a file's bytes, unless it would rename a row or make a counter fall.
     pub fn update(&mut self, file: &[u8], now: Instant) {
-        if let Some(table) = SharedTable::latest(file).filter(|table| follows(table, &self.table)) {
+        if let Some(table) = self.next_table(file) {
             (self.table, self.changed) = (table, now);
         }
+    }
+
+    pub fn end(&mut self, file: &[u8], now: Instant) {
+        self.final_table = Some(self.next_table(file).unwrap_or_else(|| self.table.clone()));
+        self.liveness = Liveness::Ended(now);
+    }
+
+    pub fn has_traced(&self) -> bool {
+        self.final_table.as_ref().unwrap_or(&self.table).generation > 0
+    }
+
+    fn next_table(&self, file: &[u8]) -> Option<SharedTable> {
+        SharedTable::latest(file).filter(|table| follows(table, &self.table))
     }
 
     pub fn ended(&self) -> Option<Instant> {
@@ -97,7 +113,7 @@ impl TracedProcess {
 
     pub fn read(&self, metric: MetricId, now: Instant, out: &mut Values) {
         let (Some(id), table) = (self.instance_id, &self.table) else { return };
-        let is_running = self.ended().is_none();
+        let is_running = self.ended().is_none() || self.final_table.is_some();
         let is_stale = is_running && now.duration_since(self.changed) > STALE_AFTER;
         let mut of_threads = |value: fn(&TableRow) -> Option<u64>| {
             let values = self.threads().filter_map(|(id, row)| Some((id, value(row)?)));

@@ -56,6 +56,7 @@ impl Roster {
             command,
             liveness,
             table,
+            final_table: None,
             changed: now,
             instance_id,
             thread_ids,
@@ -71,12 +72,11 @@ impl Roster {
             {
                 let mut bytes = Vec::new();
                 read_table_file(file, &mut bytes);
-                process.update(&bytes, now);
-                process.liveness = Liveness::Ended(now);
+                process.end(&bytes, now);
             }
         }
         // One that never began to trace has nothing to show.
-        self.retain(|process| process.ended().is_none() || process.table.generation > 0);
+        self.retain(|process| process.ended().is_none() || process.has_traced());
     }
 
     /// Removes what ended more than `keep` ago, and says when that is next to be done.
@@ -103,6 +103,9 @@ impl Roster {
     pub fn refresh(&mut self, now: Instant) {
         let (mut bytes, mut threads_of) = (Vec::new(), FxHashMap::<u32, usize>::default());
         for process in &mut self.processes {
+            if let Some(table) = process.final_table.take() {
+                (process.table, process.changed) = (table, now);
+            }
             if let Liveness::Running { file, .. } = &process.liveness {
                 read_table_file(file, &mut bytes);
                 process.update(&bytes, now);

@@ -16,7 +16,6 @@ mod driver;
 mod entity_kind;
 mod events;
 pub mod exporter;
-mod fetch_view;
 mod fields;
 mod handover;
 mod health;
@@ -95,19 +94,17 @@ impl Gpu {
         Self { published, context, demand: Arc::default(), control: Mutex::default() }
     }
 
-    /// As [`Source::read`], but it calls for no new readings. Totals that are read with the same
-    /// `now` are of the same round.
-    pub fn read_published(&self, id: MetricId, now: Instant, out: &mut Values) {
+    /// As [`Source::read`], but it calls for no new readings.
+    pub fn read_published(&self, id: MetricId, fetch: &Fetch, out: &mut Values) {
         // The worker may be stuck in a call, and not yet know of the lock.
-        let is_released = metrics::is_released(id) && !self.context.gpu_gate.is_open();
-        let is_stuck = self.published.fresh_until().is_some_and(|limit| now >= limit);
-        if is_released || is_stuck && !metrics::outlasts_stuck_worker(id) {
+        if metrics::is_released(id) && !self.context.gpu_gate.is_open() {
             return;
         }
-        match metrics::is_total(id) {
-            true => fetch_view::read_total(&self.published, id, now, out),
-            false => self.published.read(id, now, out),
-        }
+        self.published.seen_by(fetch, |publication| {
+            if !publication.is_stale(fetch.now) || metrics::outlasts_stuck_worker(id) {
+                publication.snapshot.read(id, fetch.now, out);
+            }
+        });
     }
 
     pub fn configure(&self, settings: &Settings, companions: &Companions) {
@@ -184,7 +181,7 @@ impl Source for Gpu {
     fn read(&self, id: MetricId, fetch: &Fetch, out: &mut Values) {
         let withholds_totals = metrics::is_read_on_demand(id) && self.demand.note_fetch(id, fetch);
         if !(withholds_totals && metrics::is_total(id)) {
-            self.read_published(id, fetch.now, out);
+            self.read_published(id, fetch, out);
         }
     }
 

@@ -140,7 +140,7 @@ impl Source for Jetson {
 
     fn read(&self, id: MetricId, fetch: &Fetch, out: &mut Values) {
         for published in self.served() {
-            published.read(id, fetch.now, out);
+            published.read(id, fetch, out);
         }
     }
 

@@ -8,6 +8,7 @@ use rustc_hash::FxHashMap;
 
 use super::attribution::{Attribution, JobShare, Owners};
 use super::ended::{EndedRuns, EndingJob, JobEnd};
+use super::gpus::FetchedGpuCounters;
 use super::inputs::{CpuInputs, Input, InputKind};
 use super::job::{Job, JobClocks};
 use crate::metric::{Instance, MetricId, Values};
@@ -28,6 +29,7 @@ pub struct Accounts {
     pub sockets: Attribution,
     pub gpus: Attribution,
     pub can_read_gpus: bool,
+    pub fetched_gpu_counters: FetchedGpuCounters,
     /// Jobs that have appeared since the agent started.
     pub seen: u64,
     pub label_revision: u64,
@@ -54,6 +56,7 @@ impl Accounts {
             sockets: Attribution::default(),
             gpus: Attribution::default(),
             can_read_gpus: false,
+            fetched_gpu_counters: FetchedGpuCounters::default(),
             seen: 0,
             label_revision: 0,
             perf,

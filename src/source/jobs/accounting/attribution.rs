@@ -5,7 +5,7 @@
 
 use rustc_hash::FxHashMap;
 
-use super::inputs::{GPU_INPUTS, Input, InputKind};
+use super::inputs::{Input, InputKind};
 use crate::metric::{MetricId, Value};
 use crate::source::jobs::discovery::tracker::JobId;
 
@@ -72,9 +72,6 @@ impl Attribution {
         for (device, reading) in
             values.iter().filter_map(|(id, value)| Some((*id, value.as_u64()?)))
         {
-            // A fetch keeps to one round of the GPUs, and the worker may have charged the next.
-            let least = missing.get(&device).filter(|_| GPU_INPUTS.contains(input));
-            let reading = least.map_or(reading, |last| last.reading.max(reading));
             if let Some(LastReading { reading: before, owner: Some(job), .. }) =
                 missing.remove(&device)
             {

@@ -10,6 +10,7 @@ use super::attribution::Owners;
 use super::inputs::{GPU_INPUTS, Input, InputKind};
 use super::job::Job;
 use crate::metric::{MetricId, Values};
+use crate::source::Fetch;
 use crate::source::gpu::accounted::{PROCESS_COUNT, PROCESS_MEMORY};
 use crate::source::jobs::discovery::gpus::GpuUse;
 use crate::source::jobs::discovery::tracker::JobId;
@@ -29,12 +30,20 @@ impl ListedGpuProcesses {
     }
 }
 
+/// The jobs' GPU counters as one fetch is given them, whatever the worker charges meanwhile.
+#[derive(Default)]
+pub struct FetchedGpuCounters {
+    serial: u64,
+    by_metric: FxHashMap<MetricId, Values>,
+}
+
 impl Accounts {
     /// Says which GPUs each job holds, and gives the job that is to be charged with each.
     /// `None` while they cannot be read: nothing is then charged.
     pub fn set_gpus(&mut self, uses: Option<BTreeMap<JobId, GpuUse>>, now: Instant) -> Owners {
         self.can_read_gpus = uses.is_some();
-        let (mut uses, processes) = (uses.unwrap_or_default(), self.gpu_processes(now));
+        let mut uses = uses.unwrap_or_default();
+        let processes = self.gpu_processes(&Fetch::begin(None));
         for (id, job) in &mut self.jobs {
             job.gpu_use = uses.remove(id).unwrap_or_default();
             if self.can_read_gpus {
@@ -58,34 +67,53 @@ impl Accounts {
         owners
     }
 
-    fn read_published(&mut self, id: MetricId, now: Instant) {
+    fn read_published(&mut self, id: MetricId, fetch: &Fetch) {
         self.buffer.clear();
-        self.gpu.read_published(id, now, &mut self.buffer);
+        self.gpu.read_published(id, fetch, &mut self.buffer);
     }
 
-    fn gpu_processes(&mut self, now: Instant) -> ListedGpuProcesses {
+    fn gpu_processes(&mut self, fetch: &Fetch) -> ListedGpuProcesses {
         let mut numbers = |id| {
-            self.read_published(id, now);
+            self.read_published(id, fetch);
             self.buffer.iter().filter_map(|(id, value)| Some((*id, value.as_u64()?))).collect()
         };
         ListedGpuProcesses { counts: numbers(PROCESS_COUNT), bytes: numbers(PROCESS_MEMORY) }
     }
 
-    pub fn charge_gpus(&mut self, now: Instant) {
+    pub fn charge_gpus(&mut self) {
+        let latest = Fetch::begin(None);
         for input in &GPU_INPUTS {
-            self.charge_gpu_counter(input, now);
+            self.charge_gpu_counter(input, &latest);
         }
     }
 
-    fn charge_gpu_counter(&mut self, input: &Input, now: Instant) -> Shares {
-        self.read_published(input.source, now);
+    fn charge_gpu_counter(&mut self, input: &Input, fetch: &Fetch) -> Shares {
+        self.read_published(input.source, fetch);
         let shares = self.gpus.split(input, &self.buffer);
         self.charge(input, &shares);
         shares
     }
 
-    pub fn read_gpu_counter(&mut self, input: &Input, now: Instant, out: &mut Values) {
-        let shares = self.charge_gpu_counter(input, now);
+    pub fn read_gpu_counter(&mut self, input: &Input, fetch: &Fetch, out: &mut Values) {
+        let mut fetched = std::mem::take(&mut self.fetched_gpu_counters);
+        if fetched.serial != fetch.serial {
+            fetched.serial = fetch.serial;
+            // The client's fetch may hold an older round than the worker has already charged.
+            let latest = Fetch::begin(None);
+            for input in &GPU_INPUTS {
+                let shares = self.charge_gpu_counter(input, &latest);
+                let values = fetched.by_metric.entry(input.target).or_default();
+                values.clear();
+                self.list_gpu_totals(input, &shares, values);
+            }
+        }
+        for (instance, value) in fetched.by_metric[&input.target].iter() {
+            out.push(*instance, value.clone());
+        }
+        self.fetched_gpu_counters = fetched;
+    }
+
+    fn list_gpu_totals(&self, input: &Input, shares: &Shares, out: &mut Values) {
         for (id, job) in &self.jobs {
             let total = job.totals.get(&input.target).copied();
             let value = if input.kind == InputKind::Count {
@@ -101,8 +129,8 @@ impl Accounts {
         }
     }
 
-    pub fn read_gpu_memory(&mut self, now: Instant, out: &mut Values) {
-        let processes = self.gpu_processes(now);
+    pub fn read_gpu_memory(&mut self, fetch: &Fetch, out: &mut Values) {
+        let processes = self.gpu_processes(fetch);
         for job in self.jobs.values() {
             if let Some(mebibytes) = processes.mebibytes(job) {
                 out.push(job.info.instance, mebibytes);

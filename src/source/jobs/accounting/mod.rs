@@ -133,12 +133,12 @@ impl Accounting {
             }
             metrics::GPU_MEMORY => {
                 accounts.gpu.note_fetch(PROCESS_MEMORY, fetch);
-                accounts.read_gpu_memory(fetch.now, out);
+                accounts.read_gpu_memory(fetch, out);
             }
             _ => {
                 if let Some(input) = accounts.cpu_inputs.get(&id).copied() {
                     // The client's number would make the perf source take this for its own fetch.
-                    let fetch = Fetch { client: None, ..*fetch };
+                    let fetch = fetch.without_client();
                     accounts.read_cpu_counter(
                         &input,
                         &self.read_exact(&input, &fetch),
@@ -147,7 +147,7 @@ impl Accounting {
                     );
                 } else if let Some(input) = GPU_INPUTS.iter().find(|input| input.target == id) {
                     accounts.gpu.note_fetch(input.source, fetch);
-                    accounts.read_gpu_counter(input, fetch.now, out);
+                    accounts.read_gpu_counter(input, fetch, out);
                 } else {
                     accounts.describe(id, &self.clocks(), out);
                 }
@@ -284,7 +284,7 @@ impl Accounting {
         if changed == Changed::DuringStall {
             accounts.gpus.drop_split_steps();
         }
-        accounts.charge_gpus(now);
+        accounts.charge_gpus();
         // GPUs count on while they cannot be read.
         accounts.gpus.drop_split_steps();
         if are_read && !accounts.ending.is_empty() {
