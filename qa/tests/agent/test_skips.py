@@ -28,7 +28,8 @@ def run_pytest(directory, tests, *options, **variables):
     shutil.copy(REPO / "qa/tests/conftest.py", directory)
     (directory / "test_it.py").write_text(tests)
     env = LENIENT | {"PYTHONPATH": str(REPO / "qa")} | variables
-    return run(sys.executable, "-m", "pytest", *options, cwd=directory, env=env, check=False)
+    pytest_command = sys.executable, "-m", "pytest", f"--basetemp={directory}/scratch"
+    return run(*pytest_command, *options, cwd=directory, env=env, check=False)
 
 
 def test_skips_are_counted_by_their_cause(tmp_path):
