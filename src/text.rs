@@ -21,17 +21,10 @@ pub fn read_file(path: &Path) -> io::Result<String> {
     Ok(decode(&bytes))
 }
 
+/// UTF-8, unless a BOM says UTF-16.
 /// Bytes that are not valid text become U+FFFD, which is harmless in a comment.
 pub fn decode(bytes: &[u8]) -> String {
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        let units: Vec<u16> = bytes.as_chunks().0.iter().copied().map(unit).collect();
-        Cow::Owned(String::from_utf16_lossy(&units))
-    };
-    let text = match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        _ => String::from_utf8_lossy(bytes),
-    };
+    let (text, ..) = encoding_rs::UTF_8.decode(bytes);
     text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n")
 }
 
