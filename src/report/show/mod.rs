@@ -1,10 +1,12 @@
 //! A report as text, as JSON or as a page.
 //!
-//! `document` puts it into words and tables, which `terminal` and `page` lay out.
+//! `compose` puts it into the words and tables of a `document`, which `terminal` and `page` lay out.
 
 mod axis;
 mod chart;
+mod compose;
 mod document;
+mod figures;
 pub mod json;
 pub mod page;
 mod parts;

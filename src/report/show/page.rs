@@ -5,7 +5,7 @@ use askama::Template;
 use super::chart::{self, Chart};
 use super::document::Document;
 use super::scatter::{self, Scatter};
-use super::{Report, ReportContent};
+use super::{Report, ReportContent, compose};
 use crate::report::words;
 
 /// The template escapes every value.
@@ -25,7 +25,7 @@ pub fn html(report: &Report) -> askama::Result<String> {
         ReportContent::Ranking { .. } => None,
     };
     let page = ReportPage {
-        document: Document::of(report),
+        document: compose::document(report),
         charts: run.map(chart::charts).unwrap_or_default(),
         scatter: run.and_then(scatter::scatter),
         zone: run.map(|run| words::time(run.span.start, "UTC%:z")).unwrap_or_default(),

@@ -1,7 +1,7 @@
 //! The rows of GPUs, rails, threads and the like, for both the tables and the JSON.
 
 use super::document::{ReportCell, ReportTable};
-use super::summary::{bytes, percentage};
+use super::figures::{bytes, percentage};
 use crate::report::account::{Account, Quantity::*};
 use crate::report::judge::Assessment;
 use crate::report::run::{NodePart, NodeRun, PartKind, Run};

@@ -1,7 +1,7 @@
 //! The document of many jobs, the most wasteful first.
 
 use super::document::{Document, ReportCell, ReportTable, UNKNOWN};
-use super::summary::{hours, percentage, period};
+use super::figures::{hours, percentage, period};
 use crate::report::judge::{Assessment, UserWaste, Waste};
 use crate::report::series::TimeSpan;
 use crate::report::words::{count, counted, duration};

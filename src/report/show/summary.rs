@@ -3,31 +3,14 @@
 use std::slice;
 
 use super::document::{Document, FindingGroup, ReportCell, ReportTable, ShownFinding, TotalLine};
+use super::figures::{bytes, hours, percentage, period};
 use super::parts;
 use crate::report::judge::{Assessment, Finding, Totals, Waste};
 use crate::report::run::{NodeRun, Run};
 use crate::report::series::TimeSpan;
-use crate::report::words::{self, count, counted, duration, energy, number, scaled, some_of};
+use crate::report::words::{count, counted, duration, energy, number, scaled, some_of};
 
 const NOT_MEASURED: &str = "not measured";
-
-pub fn percentage(percent: f64) -> String {
-    words::percent(percent / 100.0)
-}
-
-pub fn bytes(bytes: f64) -> String {
-    scaled(bytes, "B")
-}
-
-pub fn hours(seconds: f64) -> String {
-    number(seconds / 3600.0)
-}
-
-pub fn period(span: TimeSpan) -> String {
-    let is_one_day = words::time(span.start, "%F") == words::time(span.end, "%F");
-    let end = words::time(span.end, if is_one_day { "%T %:z" } else { "%F %T %:z" });
-    format!("{} to {end}", words::time(span.start, "%F %T"))
-}
 
 pub fn document(assessment: &Assessment, runs: &[TimeSpan]) -> Document {
     let Assessment { run, totals, .. } = assessment;

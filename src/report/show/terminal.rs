@@ -1,13 +1,13 @@
 //! A document as lines of text.
 
-use super::Report;
-use super::document::{Document, ReportTable};
+use super::document::ReportTable;
+use super::{Report, compose};
 use crate::text::wrap;
 
 const LABEL_WIDTH: usize = 10;
 
 pub fn lines(report: &Report, width: usize) -> Vec<String> {
-    let document = Document::of(report);
+    let document = compose::document(report);
     let mut lines = vec![document.title];
     lines.extend(document.identity.iter().flat_map(|line| hanging("", line, width)));
     for group in &document.findings {
