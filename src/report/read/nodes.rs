@@ -7,16 +7,14 @@ use std::path::{Path, PathBuf};
 use super::node::ArchiveVisit;
 use super::parallel::{self, ReadProgress};
 use super::{ArchiveFault, Query, Subject};
+use crate::metric::Indom;
 use crate::pcp::client::archive::{Archive, ArchiveLabel, MetadataReader};
 use crate::report::series::TimeSpan;
 use crate::report::words::natural_key;
+use crate::source::jobs::{DEFAULT_KEEP_ENDED, ENDED_JOBS, RUNNING_JOBS};
 
-/// The serial numbers of the instance domains of running jobs and of ended ones.
-const RUNNING_JOBS: u32 = 65;
-const ENDED_JOBS: u32 = 66;
-const SERIAL_MASK: u32 = (1 << 22) - 1;
-/// Takes in the sample before a job, and the one with its final totals: `jobs.keep_ended`.
-const MARGIN_SECONDS: f64 = 300.0;
+/// How far to read on each side of a job, for the sample before it and for its final totals.
+const MARGIN_SECONDS: f64 = DEFAULT_KEEP_ENDED.as_secs_f64();
 /// Reaches from a directory of nodes to the archives, also where those are filed by year.
 const DEEPEST: usize = 2;
 
@@ -147,31 +145,38 @@ fn stem(name: &str) -> &str {
     name.split(|c: char| !c.is_ascii_alphanumeric()).next().unwrap_or_default()
 }
 
+/// An archive's instance domain without the agent's domain number, which is in its upper bits.
+fn serial(indom: u32) -> Indom {
+    Indom(indom & ((1 << 22) - 1))
+}
+
 /// From the first sample that may hold the job to the last.
 ///
 /// pmlogger does not record that an instance domain has emptied. So a job that none has followed
 /// stays listed, and the span then has no end.
 fn find_job(metadata: &mut MetadataReader<impl Read>, id: &str) -> io::Result<Option<TimeSpan>> {
     let (mut span, mut listed) = (None::<TimeSpan>, BTreeSet::new());
-    let is_of_jobs = |indom| matches!(indom & SERIAL_MASK, RUNNING_JOBS | ENDED_JOBS);
+    let is_of_jobs = |indom| [RUNNING_JOBS, ENDED_JOBS].contains(&serial(indom));
     while let Some(change) = metadata.next_change(is_of_jobs)? {
         let before = listed.clone();
         listed.retain(|&(indom, _)| change.is_delta || indom != change.indom);
         for (instance, name) in change.instances {
-            match name.is_some_and(|name| stem(&name) == stem(id)) {
-                true => listed.insert((change.indom, instance)),
-                false => listed.remove(&(change.indom, instance)),
-            };
+            if name.is_some_and(|name| stem(&name) == stem(id)) {
+                listed.insert((change.indom, instance));
+            } else {
+                listed.remove(&(change.indom, instance));
+            }
         }
+        let has_come = !listed.is_subset(&before);
         // An ended run's values never change, so its going is of no interest.
-        let has_ended = change.indom & SERIAL_MASK == ENDED_JOBS;
-        if if has_ended { !listed.is_subset(&before) } else { listed != before } {
+        let has_stopped = serial(change.indom) == RUNNING_JOBS && !before.is_subset(&listed);
+        if has_come || has_stopped {
             let now =
                 TimeSpan { start: change.time - MARGIN_SECONDS, end: change.time + MARGIN_SECONDS };
             span = Some(span.map_or(now, |span| span.join(now)));
         }
     }
-    let is_open = listed.iter().any(|(indom, _)| indom & SERIAL_MASK == RUNNING_JOBS);
+    let is_open = listed.iter().any(|&(indom, _)| serial(indom) == RUNNING_JOBS);
     Ok(span.map(|span| if is_open { TimeSpan { end: TimeSpan::ALWAYS.end, ..span } } else { span }))
 }
 

@@ -26,8 +26,8 @@ use crate::os::sysroot::Sysroot;
 use accounting::{Accounting, USAGE_METRICS, inputs};
 pub use check::check;
 use discovery::meter::UsageMeter;
-pub use metrics::fixed_metrics;
-pub use settings::Settings;
+pub use metrics::{ENDED as ENDED_JOBS, JOBS as RUNNING_JOBS, fixed_metrics};
+pub use settings::{DEFAULT_KEEP_ENDED, Settings};
 use worker::{JobFinder, JobsLinks};
 
 #[cfg(fuzzing)]

@@ -8,6 +8,7 @@ use glob::Pattern;
 use serde::Deserialize;
 
 pub const MAX_JOBS: usize = 2048;
+pub const DEFAULT_KEEP_ENDED: Duration = Duration::from_secs(300);
 const MAX_GLOBS: usize = 64;
 const MAX_GLOB_DEPTH: usize = 32;
 
@@ -43,7 +44,7 @@ impl Default for Settings {
             exact: false,
             max_exact: ExactLimit(32),
             gpu_mapping_dir: None,
-            keep_ended: Duration::from_secs(300),
+            keep_ended: DEFAULT_KEEP_ENDED,
         }
     }
 }
