@@ -95,9 +95,7 @@ impl Archive {
         let Some((_, program)) = UNPACKERS.iter().find(|(suffix, _)| last == *suffix) else {
             return Ok(Box::new(BufReader::new(file)));
         };
-        let unpacked = Command::new(program).arg("-dc").stdin(file).output();
-        let unpacked = unpacked.map_err(|cause| io::Error::other(format!("{program}: {cause}")))?;
-        Ok(Box::new(Cursor::new(unpacked.stdout)))
+        unpack(program, file)
     }
 
     pub fn metadata(&self) -> io::Result<MetadataReader<Box<dyn Read>>> {
@@ -150,6 +148,32 @@ impl Archive {
         symlink(std::path::absolute(meta).ok()?, link).ok()?;
         fs::write(directory.path().join(format!("excerpt.{number}")), bytes).ok()?;
         Some(directory)
+    }
+}
+
+/// What an unpacker makes of a file. If it fails, its message is the error that follows whatever
+/// it did unpack, as with a plain file that is damaged part of the way through.
+fn unpack(program: &str, file: File) -> io::Result<Box<dyn Read>> {
+    let output = Command::new(program).arg("-dc").stdin(file).output();
+    let output = output.map_err(|cause| io::Error::other(format!("{program}: {cause}")))?;
+    let unpacked = Cursor::new(output.stdout);
+    if output.status.success() {
+        return Ok(Box::new(unpacked));
+    }
+    let message = String::from_utf8_lossy(&output.stderr);
+    let cause = match Vec::from_iter(message.split_whitespace()).join(" ") {
+        line if line.is_empty() => output.status.to_string(),
+        line => line,
+    };
+    Ok(Box::new(unpacked.chain(FailingReader(format!("{program} failed: {cause}")))))
+}
+
+/// Every read fails with this message.
+struct FailingReader(String);
+
+impl Read for FailingReader {
+    fn read(&mut self, _: &mut [u8]) -> io::Result<usize> {
+        Err(io::Error::other(self.0.clone()))
     }
 }
 
