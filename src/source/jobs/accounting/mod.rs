@@ -23,7 +23,7 @@ use rustc_hash::FxHashSet;
 
 use super::discovery::cgroup::holds_process;
 use super::discovery::gpus::GpuUse;
-use super::discovery::meter::Usages;
+use super::discovery::requests::Usages;
 use super::discovery::tracker::{JobId, JobInfo};
 use super::metrics;
 use crate::lock::Gate;

@@ -8,15 +8,17 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
-use parking_lot::{Condvar, Mutex};
-use rustc_hash::FxHashMap;
+use parking_lot::Mutex;
+use rustix::io::Errno;
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
+use super::owner;
+use super::requests::{UsageRequests, Usages};
 use super::scan::JobCgroups;
 use super::tracker::{JobId, Tracker};
 use super::usage::{CgroupUsage, UsageFiles};
-use super::{owner, sys};
 use crate::os::rate_limit::RateLimit;
 use crate::os::sysroot::Sysroot;
 use crate::source::{Fetch, Inbox, Worker};
@@ -31,8 +33,8 @@ const LONGEST_INTERVAL: Duration = Duration::from_secs(10);
 const DUTY: u32 = 20;
 /// A round that seems to take longer was not running for most of it.
 const LONGEST_ROUND: Duration = Duration::from_millis(25);
-/// How long a fetch waits for a reading.
-const FETCH_LIMIT: Duration = Duration::from_secs(1);
+/// The longest that a fetch waits for the jobs to be read. `Source` and docs/jobs.md promise it.
+const FETCH_LIMIT: Duration = Duration::from_millis(50);
 
 /// What is known of a job's usage when its cgroup has gone.
 #[derive(Clone, Copy, Default)]
@@ -51,25 +53,15 @@ struct MeteredJob {
     interval: Duration,
     /// Any one of its processes, as a pidfd. When that ends another is chosen.
     process: Option<OwnedFd>,
-}
-
-pub type Usages = FxHashMap<JobId, CgroupUsage>;
-
-/// Fetches wait for the thread instead of reading files, so that they can give up.
-#[derive(Default)]
-struct Requests {
-    /// The serial of the latest fetch that has asked, and of the latest that has been answered.
-    asked: u64,
-    answered: u64,
-    usages: Arc<Usages>,
+    /// When the job was last read because a fetch had asked.
+    fetched_at: Option<Instant>,
 }
 
 #[derive(Default)]
 struct MeterState {
     /// Held while files are read, so no fetch takes it.
     jobs: Mutex<BTreeMap<JobId, MeteredJob>>,
-    requests: Mutex<Requests>,
-    answered: Condvar,
+    requests: UsageRequests,
 }
 
 pub struct UsageMeter {
@@ -128,23 +120,10 @@ impl UsageMeter {
         Some(exits)
     }
 
-    /// Read after `fetch` began, or else empty. Once a fetch has waited in vain, none waits again
-    /// until the thread is back.
+    /// The usage of each job that could be read within [`FETCH_LIMIT`] of the fetch's first call.
     pub fn read_for(&self, fetch: &Fetch) -> Arc<Usages> {
-        let mut requests = self.state.requests.lock();
-        if requests.answered < fetch.serial
-            && requests.answered == requests.asked
-            && let Some(()) = self.wake()
-        {
-            requests.asked = fetch.serial;
-            let is_waiting = |requests: &mut Requests| requests.answered < fetch.serial;
-            self.state.answered.wait_while_for(&mut requests, is_waiting, FETCH_LIMIT);
-        }
-        if requests.answered >= fetch.serial { requests.usages.clone() } else { Arc::default() }
-    }
-
-    fn wake(&self) -> Option<()> {
-        self.thread.lock().as_ref().map(|(worker, _)| worker.wake())
+        let wake = || self.thread.lock().as_ref().map(|(worker, _)| worker.wake()).is_some();
+        self.state.requests.ask(fetch.serial, Instant::now() + FETCH_LIMIT, wake)
     }
 }
 
@@ -152,10 +131,10 @@ impl MeterState {
     fn run(&self, inbox: &Inbox<()>, exits: &ProcessExits) {
         let mut rounds = RateLimit::new(Duration::from_secs(1));
         while inbox.settings().is_some() {
+            self.answer(exits);
             let start = Instant::now();
             let mut due = self.read_due(exits, start);
             rounds.spend(start, start.elapsed().min(LONGEST_ROUND) * DUTY);
-            self.answer(exits);
             let ready_at = rounds.ready_at(start);
             let is_ready = ready_at == start;
             due = if is_ready { due } else { Some(ready_at) };
@@ -182,17 +161,16 @@ impl MeterState {
         jobs.values().filter_map(MeteredJob::due).min()
     }
 
+    /// Reads the jobs for a fetch that is waiting. Those that the last fetch had no time for come
+    /// first, so that none goes without a value for long when there are very many.
     fn answer(&self, exits: &ProcessExits) {
-        let requests = self.requests.lock();
-        let (asked, answered) = (requests.asked, requests.answered);
-        drop(requests);
-        if asked > answered {
-            let read = |(&id, job): (&JobId, &mut MeteredJob)| (id, job.read(id, Some(exits)));
-            let usages = Arc::new(self.jobs.lock().iter_mut().map(read).collect());
-            let mut requests = self.requests.lock();
-            (requests.answered, requests.usages) = (requests.answered.max(asked), usages);
-            self.answered.notify_all();
-        }
+        let mut jobs = self.jobs.lock();
+        let mut queue = Vec::from_iter(jobs.iter_mut());
+        queue.sort_by_key(|(_, job)| job.fetched_at);
+        self.requests.answer(queue.into_iter().map(|(&id, job)| {
+            job.fetched_at = Some(Instant::now());
+            (id, job.read(id, Some(exits)))
+        }));
     }
 }
 
@@ -207,6 +185,7 @@ impl MeteredJob {
             read_at: now,
             interval: LONGEST_INTERVAL,
             process: None,
+            fetched_at: None,
         }
     }
 
@@ -217,7 +196,7 @@ impl MeteredJob {
     /// Gives only what could be read just now.
     fn read(&mut self, id: JobId, exits: Option<&ProcessExits>) -> CgroupUsage {
         let (usage, now) = (self.files.read(), Instant::now());
-        self.process.take_if(|process| sys::has_exited(process));
+        self.process.take_if(|process| has_exited(process));
         let is_unreadable = usage.cpu_time.is_none() && usage.memory.is_none();
         if is_unreadable || self.cgroups.directories[0].is_replaced() {
             self.interval = LONGEST_INTERVAL;
@@ -248,9 +227,10 @@ impl MeteredJob {
     /// Says whether the job has a process. Linux before 5.3 cannot watch one.
     fn watch_process(&mut self, id: JobId, exits: &ProcessExits) -> bool {
         for process in owner::users_processes(&self.cgroups, &exits.sysroot) {
-            match sys::pidfd_open(process.pid) {
-                Err(Errno::ESRCH) => {}
-                Ok(pidfd) if sys::has_exited(&pidfd) => {}
+            let Some(pid) = process.pid.try_into().ok().and_then(Pid::from_raw) else { continue };
+            match pidfd_open(pid, PidfdFlags::empty()) {
+                Err(Errno::SRCH) => {}
+                Ok(pidfd) if has_exited(&pidfd) => {}
                 Err(_) => return true,
                 Ok(pidfd) => {
                     let event = EpollEvent::new(EpollFlags::EPOLLIN, id.into());
@@ -261,4 +241,9 @@ impl MeteredJob {
         }
         false
     }
+}
+
+/// A pidfd becomes readable when its process ends.
+fn has_exited(pidfd: &OwnedFd) -> bool {
+    poll(&mut [PollFd::new(pidfd.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO) == Ok(1)
 }
