@@ -1,4 +1,7 @@
-//! Tells the accounting which job holds which GPU, once the GPUs have been read up to each change.
+//! Tells the accounting which job holds which GPU.
+//!
+//! When a GPU changes hands, a new reading is asked for first, so that the job that had the GPU is
+//! charged up to the change.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -11,18 +14,19 @@ use super::discovery::tracker::{JobId, Tracker};
 use crate::os::waker::Waker;
 use crate::source::gpu::Gpu;
 
-/// How long a reading is waited for, in case the driver hangs.
+/// The longest wait for a reading of the GPUs, in case the driver hangs.
 const READING_LIMIT: Duration = Duration::from_secs(3);
 
 pub struct GpuFollower {
     gpu: Arc<Gpu>,
     users: GpuUsers,
-    /// The GPU source wakes the worker with it after each reading, while it is `is_following`.
+    /// Wakes the jobs worker. The GPU source calls it after each reading while `is_following` is
+    /// set.
     waker: Waker,
     is_following: bool,
-    /// Each job with each GPU that the mapping directory gave it at the last look.
+    /// The pairs of a job and a GPU that the mapping directory gave when it was last read.
     reserved: BTreeSet<(JobId, u32)>,
-    /// When the reading that is waited for was asked for.
+    /// When the GPU source was asked for a reading that has not come yet.
     asked_at: Option<Instant>,
 }
 
@@ -32,7 +36,8 @@ impl GpuFollower {
         Self { gpu, users, waker, is_following: false, reserved: BTreeSet::new(), asked_at: None }
     }
 
-    /// Call it after each scan, since processes may also have moved between jobs.
+    /// Takes what the mapping directory says now. Call it after each scan, since it also forgets
+    /// which job each process was in, and processes may have moved.
     pub fn set_assignments(&mut self, assignments: Vec<GpuAssignment>) {
         self.users.assignments = assignments;
         self.users.forget_process_jobs();
@@ -50,7 +55,8 @@ impl GpuFollower {
         }
         let uses = if has_jobs { self.users.find(tracker) } else { None };
 
-        // A process that comes or goes is published with a reading of its own.
+        // Only a change of reservation needs a reading to be asked for. When a process comes or
+        // goes, the GPU source publishes that together with a new reading.
         let held = uses
             .iter()
             .flatten()

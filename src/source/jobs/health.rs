@@ -8,13 +8,13 @@ use crate::text::first_few;
 
 const MAX_NAMES: usize = 8;
 
-/// `None` if there is no name.
+/// The first few names in order, or `None` if there are none.
 fn list(mut names: Vec<String>) -> Option<String> {
     names.sort();
     (!names.is_empty()).then(|| first_few(&names, MAX_NAMES))
 }
 
-/// `faults` are those of the last scan.
+/// The health of the source. `faults` is what the last scan found wrong.
 pub fn of_jobs(
     accounting: &Accounting,
     tracker: &Tracker,

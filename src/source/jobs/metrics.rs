@@ -39,7 +39,8 @@ pub fn is_of_ended(id: MetricId) -> bool {
     if is_fixed(id) { id.item() >= FIRST_ENDED_ITEM } else { id.item() % 8 == FINAL_COUNT_LEAF }
 }
 
-/// Not a counter, since PCP's tools would then show nothing but its rate, which is 0.
+/// The metric for the final value of a running job's metric. It is never a counter, since PCP's
+/// tools would then show nothing but its rate, which is 0.
 pub fn final_metric(running: &Metric, help: impl Into<Text>) -> Metric {
     let name = running.name.replacen("hwperf.job.", "hwperf.job.ended.", 1);
     let metric =

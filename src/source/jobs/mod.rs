@@ -37,15 +37,16 @@ const RETRY: Duration = Duration::from_secs(5);
 const STUCK: &str = "no job is reported, because the search for jobs is not responding; \
                      check the mounts of jobs.cgroups and jobs.gpu_mapping_dir";
 
-/// A cgroup that is delegated to a user may be closed to others.
+/// The agent must be able to read a cgroup that is delegated to a user, whatever its mode.
 pub fn capabilities(_sysroot: &Sysroot) -> Vec<Capability> {
     vec![Capability::CAP_DAC_READ_SEARCH]
 }
 
-/// What the worker was last told. Neither a fetch nor a hand-over takes its mutex.
+/// The settings and the other sources' state as of the last tick. A change in any of them calls for
+/// a scan. Neither a fetch nor a hand-over takes the mutex around this.
 #[derive(Default)]
 struct WorkerInputs {
-    /// `None` before the first config and after the stop.
+    /// The settings are `None` before the first config, and once the source has been stopped.
     settings: Option<Settings>,
     plan: CgroupPlan,
     gpu_state: State,
@@ -76,7 +77,7 @@ impl Jobs {
     }
 
     pub fn configure(&self, settings: &Settings) {
-        // The agent may have started under the lock.
+        // The agent may have started under the lock, and then no hand-over starts the lock time.
         self.links.accounting.follow_gate();
         let mut inputs = self.inputs.lock();
         self.is_on.store(!settings.cgroups.0.is_empty(), Ordering::Relaxed);
@@ -97,7 +98,7 @@ impl Jobs {
         self.is_on() && self.worker.lock().is_none()
     }
 
-    /// Starts the worker if need be.
+    /// Hands the worker its settings, which makes it scan. Starts the worker if there is none.
     fn request_scan(&self, settings: &Settings) {
         let settings = settings.clone();
         if self.lacks_worker() {
@@ -115,7 +116,8 @@ impl Jobs {
         }
     }
 
-    /// Whether the list of jobs may be out of date. The first request to find it so has it logged.
+    /// Whether the worker is stuck, so that the list of jobs may be out of date. The first call to
+    /// find it so wakes the agent, which logs the change of state.
     fn is_stale(&self) -> bool {
         let is_stale =
             self.links.published.fresh_until().is_some_and(|limit| Instant::now() >= limit);
@@ -170,7 +172,8 @@ impl Source for Jobs {
     fn lock_changed(&self) {
         let JobsLinks { accounting, context, .. } = &*self.links;
         accounting.follow_gate();
-        // A job that came under the lock is charged from its first reading, so that is urgent.
+        // A job that appeared under the lock is charged only from its first reading, so the worker
+        // must take that as soon as the counters run again.
         if context.cpu_gate.is_open()
             && accounting.lacks_first_reading()
             && let Some(worker) = &*self.worker.lock()

@@ -15,7 +15,7 @@ const MAX_GLOB_DEPTH: usize = 32;
 /// Slurm's jobs below its scope: by number, or since 26.05 by SLUID.
 pub const SLURM_V2_JOBS: [&str; 2] = ["job_*", "s[0-9A-F]????????????"];
 pub const SLURM_V1_JOBS: &str = "uid_*/job_*";
-/// The usual places. `discovery/slurm.rs` looks for others.
+/// Slurm's usual cgroups, each with the pattern of its jobs. `discovery/slurm.rs` looks for others.
 const SLURM: [(&str, &str); 4] = [
     ("/sys/fs/cgroup/system.slice/*slurmstepd.scope", SLURM_V2_JOBS[0]),
     ("/sys/fs/cgroup/system.slice/*slurmstepd.scope", SLURM_V2_JOBS[1]),

@@ -26,22 +26,24 @@ use crate::source::gpu::Gpu;
 use crate::source::perf::Perf;
 use crate::source::{Context, Inbox, Published, Source};
 
-/// After a change, scans follow at waits that double from this: a job is set up in steps, and
-/// those below its own cgroup are not watched.
+/// The wait for the first scan that follows up a change; each later wait is twice as long. A job is
+/// set up in steps, and the cgroups below its own are not watched.
 const FIRST_FOLLOW_UP: Duration = Duration::from_millis(50);
-/// For what inotify does not report: CPU hotplug, a change to a parent's cpuset, a late mount.
+/// How often jobs are scanned for what inotify does not report, such as CPU hotplug or a change to
+/// a parent's cpuset.
 const RESCAN_WITH_JOBS: Duration = Duration::from_secs(10);
+/// How often a node without jobs is scanned, in case a cgroup file system is mounted late.
 const RESCAN_WITHOUT_JOBS: Duration = Duration::from_secs(60);
-/// While a watch is missing, a scan has failed, or a new job has no known user.
+/// How often to scan while a watch is missing, a scan has failed, or a new job has no known user.
 const POLL_INTERVAL: Duration = Duration::from_millis(800);
-/// While a watch is missing and there is no job.
+/// How often to scan while a watch is missing and there is no job.
 const IDLE_POLL_INTERVAL: Duration = Duration::from_secs(2);
-/// For how long a job counts as new.
+/// For how long after a job has appeared its user is looked for at every [`POLL_INTERVAL`].
 const USER_WAIT: Duration = Duration::from_secs(60);
-/// Opening counters gives way to a scan after this long.
+/// The longest that one pass spends on opening jobs' counters. The rest wait for the next pass.
 const OPENING_SLICE: Duration = Duration::from_millis(200);
-/// A pass that takes longer leaves the list of jobs stale. Between passes it does not age, since
-/// any change starts one.
+/// A pass that takes longer than this makes the list of jobs stale. The list does not age between
+/// passes, since any change to the cgroups starts one.
 const PASS_LIMIT: Duration = Duration::from_secs(3);
 
 /// What the source and its worker both use.
@@ -51,7 +53,7 @@ pub struct JobsLinks {
     pub gpu: Arc<Gpu>,
     pub accounting: Accounting,
     pub meter: UsageMeter,
-    /// Only health and freshness: a job's values are worked out when they are fetched.
+    /// Holds only the health and its expiry, since a job's values are worked out at each fetch.
     pub published: Published,
 }
 
@@ -60,12 +62,12 @@ pub struct JobFinder {
     inbox: Inbox<Settings>,
     watches: CgroupWatches,
     slurm: SlurmSearch,
-    /// Readable when the watches of either have something.
+    /// Readable when either `watches` or the watches of `slurm` have an event.
     changes: Option<Epoll>,
     tracker: Tracker,
-    /// The jobs that the accounting has.
+    /// The jobs as they were last given to the accounting.
     entered: BTreeMap<JobId, JobInfo>,
-    /// The revision of the perf source's metrics that the accounting has.
+    /// The revision of the perf source's metrics that was last given to the accounting.
     events_revision: Option<u64>,
     user_names: UserNames,
     slots: ExactSlots,
@@ -118,7 +120,8 @@ impl JobFinder {
             if self.watches.take_changes() || is_reconfigured || has_moved {
                 follow_ups.reset();
                 self.next_scan = now;
-                // So that a stall is logged on time. Timed passes leave an idle agent asleep.
+                // The agent must learn this pass's deadline to log a stall on time. A pass that
+                // only a timer has started does not wake it, so that an idle agent sleeps.
                 (self.links.context.wake)();
             }
             if now >= self.next_scan {
@@ -141,8 +144,8 @@ impl JobFinder {
                 self.next_scan = now;
             }
 
-            // However fast cgroups change, scanning takes a tenth of the time at most, until
-            // that would keep a job out of sight for most of a second.
+            // However fast cgroups change, scanning takes a tenth of the time at most. The pause is
+            // capped all the same, so that a new job shows within a second.
             let cost =
                 (scan_time * 10).clamp(Duration::from_millis(50), Duration::from_millis(500));
             passes.spend(now, cost);
@@ -159,7 +162,7 @@ impl JobFinder {
             return self.inbox.wait(self.watches.descriptor(), deadline);
         };
         for descriptor in self.watches.descriptor().into_iter().chain([search]) {
-            // It fails for one that is there already.
+            // Adding a descriptor that is already in the set fails, and does no harm.
             changes.add(descriptor, EpollEvent::new(EpollFlags::EPOLLIN, 0)).ok();
         }
         self.inbox.wait(Some(changes.0.as_fd()), deadline);
@@ -191,12 +194,13 @@ impl JobFinder {
         let mut scan = CgroupScan::new(sysroot, &mut self.watches);
         let found = scan.jobs(&[&settings.cgroups.0[..], &self.slurm.globs].concat());
         if let Some(mapping_dir) = &settings.gpu_mapping_dir {
-            // For its watches, since the directory may be made later.
+            // This is done only to set watches, since the directory may be made later.
             scan.directories(&mapping_dir.glob);
         }
         let CgroupScan { error, is_inconclusive, .. } = scan;
         self.faults = Vec::from_iter(error);
-        // A job that was dropped for want of a descriptor would come back with its totals gone.
+        // An inconclusive scan ends no job. One that was dropped because the agent had run out of
+        // descriptors would come back without its totals.
         let refused = if is_inconclusive { 0 } else { self.tracker.update(found, now) };
         if refused > 0 {
             self.faults.push(format!("{refused} jobs are left out; the limit is {MAX_JOBS}"));
@@ -252,7 +256,7 @@ impl JobFinder {
                 accounting.set_exact(id, counters);
             }
         }
-        // The next scan has those that failed charged by cpuset.
+        // Scan again at once, so that the jobs that were just refused are charged by cpuset.
         if self.slots.refusals().count() > refused {
             self.next_scan = start;
         }
@@ -264,7 +268,8 @@ impl JobFinder {
         }
     }
 
-    /// Ends a pass.
+    /// Ends a pass: publishes the health, and lifts the deadline by which the worker counts as
+    /// stuck.
     fn publish_health(&self) {
         let health =
             health::of_jobs(&self.links.accounting, &self.tracker, &self.slots, &self.faults);

@@ -1,4 +1,5 @@
-//! The jobs and their totals. No method here reads more than a few of the node's counters.
+//! The jobs and their totals. Fetches wait for these methods, so none of them reads more than a few
+//! of the node's counters.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -65,7 +66,8 @@ impl Accounts {
         }
     }
 
-    /// Makes these the jobs. Those that go and have no `ends` have only left the config.
+    /// Makes `present` the running jobs. A job that goes without an entry in `ends` has not ended:
+    /// the config no longer matches it, and no totals are kept.
     pub fn set_jobs(
         &mut self,
         present: BTreeMap<JobId, JobInfo>,
@@ -106,7 +108,8 @@ impl Accounts {
         self.cpus.assign(cpu_owners) | self.sockets.assign(socket_owners)
     }
 
-    /// Keeps the totals of these ending jobs, which are charged no further.
+    /// Moves each ending job that `is_settled` to the ended runs, after which it is charged no
+    /// further.
     pub fn finish(&mut self, is_settled: impl Fn(&Job) -> bool) {
         let now = Instant::now();
         for (_, ending) in self.ending.extract_if(.., |_, ending| is_settled(&ending.job)) {
@@ -152,7 +155,8 @@ impl Accounts {
         self.jobs.values().map(Job::instance).collect()
     }
 
-    /// `exact` has the growth of the jobs' own counters.
+    /// Charges one CPU counter and appends each job's total. `exact` has what the jobs' own
+    /// counters have gained since they were last read.
     pub fn read_cpu_counter(
         &mut self,
         input: &Input,
@@ -163,7 +167,9 @@ impl Accounts {
         self.charge(input, exact);
         let by_cpuset = self.jobs.values().any(|job| !job.info.is_exact || input.is_of_sockets);
         let shares = if by_cpuset { self.charge_cpus(input, fetch) } else { Shares::default() };
-        // A time must leave the config with its count, or replay would not draw the two alike.
+        // A job's time counter is served only while the config has its event. If it outlasted the
+        // count, a replay would interpolate the count across the gap but not the time, and their
+        // ratio would be wrong.
         if input.kind != InputKind::Count && !self.perf.serves(input.source) {
             return;
         }

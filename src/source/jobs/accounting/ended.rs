@@ -11,7 +11,8 @@ use crate::source::jobs::discovery::meter::FinalUsage;
 use crate::source::jobs::metrics::{self, final_id};
 
 const MAX_RUNS: usize = 4096;
-/// Over all runs, since each has one for every event.
+/// The most values that are kept over all runs. Each run has one for every event, so the number of
+/// runs alone does not bound the memory.
 const MAX_VALUES: usize = 250_000;
 
 /// What the worker knows of a job's end.
@@ -29,7 +30,8 @@ pub struct EndingJob {
 }
 
 impl EndingJob {
-    /// A count that was measured for no time at all is unknown, not 0.
+    /// The job's final total of one input. A count that was measured for no time at all is unknown,
+    /// not 0.
     fn total(&self, input: &Input) -> Option<u64> {
         let total = |id| self.job.totals.get(&id).copied();
         let was_measured = input.time.is_none_or(|time| total(time).is_some_and(|time| time > 0));
@@ -67,13 +69,13 @@ impl EndingJob {
 }
 
 struct EndedRun {
-    /// Its instance id.
+    /// The run's instance id under `hwperf.job.ended`.
     run: u32,
     name: Box<str>,
-    /// The instance id that it had while it ran.
+    /// The instance id that the job had under `hwperf.job` while it ran.
     job_instance: u32,
     kept_since: Instant,
-    /// In the order of their ids.
+    /// The final values, sorted by metric for a binary search.
     values: Box<[(MetricId, Value)]>,
 }
 
@@ -96,7 +98,7 @@ impl EndedRun {
 #[derive(Default)]
 pub struct EndedRuns {
     pub keep: Duration,
-    /// The oldest first.
+    /// The runs that are kept, the oldest first.
     runs: VecDeque<EndedRun>,
     values: usize,
     dropped: u64,

@@ -21,10 +21,11 @@ struct ExactReading {
 
 pub struct ExactCounters {
     counters: CgroupCounters,
-    /// The kernel's own time counters stop whenever the job sleeps; the job's are elapsed time.
+    /// For how long the counters have been on. A job's `enabled` times come from this, because the
+    /// kernel's times for a cgroup stop whenever its processes sleep.
     switched_on: Stopwatch,
     last_readings: FxHashMap<MetricId, ExactReading>,
-    /// Held while the counters are on.
+    /// The permit is held while the counters are on, so that a hand-over waits until they are off.
     permit: Option<Permit>,
 }
 
@@ -60,7 +61,8 @@ impl ExactCounters {
         }
     }
 
-    /// The growth since the last call, unless the event is not open or is kept off the hardware.
+    /// What an input has gained since the last call. `None` if its event is not open, or is kept
+    /// off the hardware by other events.
     pub fn read(&mut self, input: &Input, fetch: &Fetch) -> Option<JobShare> {
         let reading = self.counters.total(input.source, fetch)?;
         let enabled = match input.kind {

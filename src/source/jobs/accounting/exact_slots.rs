@@ -11,19 +11,21 @@ use crate::source::jobs::discovery::cgroup;
 use crate::source::jobs::discovery::tracker::{JobId, TrackedJob, Tracker};
 use crate::source::perf::{CgroupCounters, CgroupPlan};
 
-/// Under cgroup v1, a job's directories appear one hierarchy at a time.
+/// For how long a new job may lack a cgroup that perf can count in. Under cgroup v1, a job's
+/// directories appear one hierarchy at a time.
 const HIERARCHY_WAIT: Duration = Duration::from_millis(700);
 
 enum ExactSlot {
     Reserved,
     Open(CgroupPlan, Option<CpuList>),
-    /// For good, so that a job's totals do not mix the two ways of counting.
+    /// The job is charged by cpuset, for this reason. It is not tried again when there is room, so
+    /// that its totals do not mix the two ways of counting.
     Refused(String),
 }
 
 #[derive(Default)]
 pub struct ExactSlots {
-    /// 0 while jobs are charged by their cpusets.
+    /// The most jobs that may have counters of their own. It is 0 unless `jobs.exact` is set.
     limit: usize,
     by_job: BTreeMap<JobId, ExactSlot>,
 }

@@ -15,9 +15,11 @@ use crate::source::gpu::accounted::{PROCESS_COUNT, PROCESS_MEMORY};
 use crate::source::jobs::discovery::gpus::GpuUse;
 use crate::source::jobs::discovery::tracker::JobId;
 
-/// By the instance id of a GPU, how many processes it has, and by that of a process, its bytes.
+/// The GPUs' processes, as the GPU source last listed them.
 struct ListedGpuProcesses {
+    /// How many processes each GPU has, by the GPU's instance id.
     counts: FxHashMap<u32, u64>,
+    /// How much GPU memory each process holds, by the process's instance id.
     bytes: FxHashMap<u32, u64>,
 }
 
@@ -38,8 +40,8 @@ pub struct FetchedGpuCounters {
 }
 
 impl Accounts {
-    /// Says which GPUs each job holds, and gives the job that is to be charged with each.
-    /// `None` while they cannot be read: nothing is then charged.
+    /// Records which GPUs each job holds, and gives the job that is to be charged with each GPU.
+    /// `uses` is `None` while the GPUs cannot be read, and no job then holds any.
     pub fn set_gpus(&mut self, uses: Option<BTreeMap<JobId, GpuUse>>, now: Instant) -> Owners {
         self.can_read_gpus = uses.is_some();
         let mut uses = uses.unwrap_or_default();

@@ -1,4 +1,5 @@
-//! Which job has which GPU, as instances: Prometheus takes no strings, and joins on labels.
+//! An instance for each pair of a job and a GPU that it holds. Prometheus takes no strings such as
+//! `gpu.list`, but it can join on these instances' labels.
 
 use std::collections::BTreeMap;
 

@@ -8,18 +8,20 @@ use crate::source::gpu::accounted as gpu;
 use crate::source::jobs::metrics::{self, JOBS};
 use crate::source::perf;
 
-/// The leaves of an event's slot that are the running jobs'.
+/// The metrics that a running job has for each event, with their numbers in the event's slot of
+/// PMIDs.
 const EVENT_LEAVES: [(&str, u32); 3] = [("value", 4), ("enabled", 6), ("running", 7)];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum InputKind {
-    /// Summed over a job's CPUs or GPUs.
+    /// A count, which is summed over a job's CPUs or GPUs.
     Count,
     /// Elapsed time: averaged over a job's CPUs.
     Elapsed,
     /// The part of the elapsed time in which an event had a counter.
     Running { enabled: MetricId },
-    /// Summed like a count, but always served, as time counters are.
+    /// Time that is summed over a job's GPUs. Unlike a count, it is served even while they cannot
+    /// be read.
     DeviceTime,
 }
 
@@ -30,7 +32,7 @@ pub struct Input {
     pub kind: InputKind,
     /// How many of the source's units make one of the target's.
     pub divisor: u64,
-    /// The job's time counter for a count.
+    /// For a count, the job's metric of the time for which it was measured.
     pub time: Option<MetricId>,
     pub is_of_sockets: bool,
 }
@@ -81,10 +83,11 @@ pub const GPU_INPUTS: [Input; 3] = [
     Input::count(gpu::ENERGY, metrics::GPU_ENERGY, metrics::GPU_ENABLED),
 ];
 
-/// By the job's metric.
+/// The inputs that come from the perf source, by the job's metric that each feeds.
 pub type CpuInputs = FxHashMap<MetricId, Input>;
 
-/// Takes the perf source's dynamic metrics. With thousands of events this is slow.
+/// The fixed CPU inputs, and those of the perf source's dynamic metrics. With thousands of events
+/// this is slow, so call it outside any mutex.
 pub fn of_cpus(events: &[Metric], ids: &IdMap) -> CpuInputs {
     let leaves: Vec<_> = event_leaves(events, ids).collect();
     let of_event = |leaves: &[EventLeaf]| {

@@ -53,9 +53,10 @@ pub struct GpuHistory {
     held: BTreeSet<u32>,
     reserved: BTreeSet<u32>,
     opened: BTreeSet<u32>,
-    /// Those whose processes could be listed.
+    /// The GPUs whose processes could be listed. Of any other it is not known whether the job
+    /// opened it.
     listed: BTreeSet<u32>,
-    /// In MiB.
+    /// The most GPU memory that the job has been seen to hold, in MiB.
     pub memory_peak: Option<u64>,
 }
 
@@ -78,19 +79,21 @@ fn gpu_names(indices: impl Iterator<Item = u32>) -> Value {
 
 pub struct Job {
     pub info: JobInfo,
-    /// The last that were any: a scheduler takes a job's CPUs before it removes the cgroup.
+    /// The job's last cpuset that was not empty. An ended run shows this one, because a scheduler
+    /// takes a job's CPUs away before it removes the cgroup.
     last_cpus: Option<CpuList>,
     last_sockets: u32,
     sockets: u32,
     pub gpu_use: GpuUse,
-    /// `None` until the GPUs have been read.
+    /// The history is `None` until the GPUs have first been read.
     pub gpu_history: Option<GpuHistory>,
     pub cpu_sharing: DeviceSharing,
     pub gpu_sharing: DeviceSharing,
-    /// A client has its labels, so a change of them must be announced.
+    /// A client may have this job's labels, so a change of them must be announced.
     pub has_shown_labels: bool,
     appeared: JobClocks,
-    /// By the job's metric, in the unit of its source.
+    /// What the job has been charged, by its own metric, in the unit of the counter that it comes
+    /// from.
     pub totals: FxHashMap<MetricId, u64>,
 }
 
@@ -120,7 +123,8 @@ impl Job {
         self.info.cpus.iter().filter(|_| !self.info.is_being_set_up).flat_map(CpuList::iter)
     }
 
-    /// Call it whenever its CPUs, or another job's, may have changed.
+    /// Records how many sockets the job has to itself, and remembers its CPUs for when it has
+    /// ended. Call it whenever any job's CPUs may have changed.
     pub fn set_sockets(&mut self, sockets: usize) {
         self.sockets = sockets as u32;
         if self.claimed_cpus().next().is_some() {
@@ -129,7 +133,7 @@ impl Job {
         }
     }
 
-    /// Whether it has no counts, because every CPU that it has is another job's too.
+    /// Whether the job has no counts, because every CPU that it has is another job's too.
     pub fn shares_all_cpus(&self) -> bool {
         let shared = self.cpu_sharing.devices as usize;
         !self.info.is_exact && shared > 0 && shared == self.claimed_cpus().count()
@@ -144,7 +148,7 @@ impl Job {
         labelled(Instance::new(*instance, instance_name), scheduler_id, *uid, user.as_deref())
     }
 
-    /// A metric that takes no reading from another source.
+    /// The value of a metric that needs no reading from another source.
     pub fn describe(&self, id: MetricId, clocks: &JobClocks) -> Option<Value> {
         let (info, gpus, now) = (&self.info, &self.gpu_use.gpus, clocks.now);
         let history = self.gpu_history.as_ref();

@@ -45,7 +45,8 @@ use job::{GpuHistory, JobClocks, describe_usage};
 #[derive(Clone, Copy, PartialEq)]
 pub enum Changed {
     JustNow,
-    /// At some time while it was stuck, so a device that changed hands is charged to nobody.
+    /// At an unknown time while the worker was stuck. A device that changed hands is then charged
+    /// to nobody for the step that spans the change.
     DuringStall,
 }
 
@@ -107,14 +108,16 @@ impl Accounting {
         sharing.map(|job| job.info.instance_name.clone()).collect()
     }
 
-    /// Take them under `accounts`, so that they are after every start of a job's stopwatch.
+    /// The clocks as they stand now. Call it with `accounts` locked, so that no job's stopwatch can
+    /// have been started at a later time.
     fn clocks(&self) -> JobClocks {
         let locked = self.locked.lock();
         let now = Instant::now();
         JobClocks { now, wall: SystemTime::now(), locked: locked.total(now) }
     }
 
-    /// Any metric but the [`USAGE_METRICS`].
+    /// Appends the values of any metric but the [`USAGE_METRICS`], which [`Self::read_usage`]
+    /// serves.
     pub fn read(&self, id: MetricId, fetch: &Fetch, out: &mut Values) {
         let mut accounts = self.accounts.lock();
         match id {
@@ -137,7 +140,8 @@ impl Accounting {
             }
             _ => {
                 if let Some(input) = accounts.cpu_inputs.get(&id).copied() {
-                    // The client's number would make the perf source take this for its own fetch.
+                    // The perf source keeps track of what it has served to each client, and this
+                    // reading is not served to one.
                     let fetch = fetch.without_client();
                     accounts.read_cpu_counter(
                         &input,
@@ -187,18 +191,21 @@ impl Accounting {
         let mut accounts = self.accounts.lock();
         let _old_inputs = std::mem::replace(&mut accounts.cpu_inputs, Arc::new(inputs));
         let _old_readings = accounts.cpus.retain(|source| sources.contains(&source));
-        // Before those two are freed.
+        // The old inputs and readings may be large, so they are freed after the mutex is let go.
         drop(accounts);
     }
 
-    /// Also frees the runs that ended longer ago.
+    /// Sets for how long ended runs are kept, and frees those that are older.
     pub fn set_keep_ended(&self, keep: Duration) {
         let ended = &mut self.accounts.lock().ended;
         ended.keep = keep;
         ended.expire(Instant::now());
     }
 
-    /// A job that has ended, and has held a GPU, stays among the ending until [`Self::set_gpus`].
+    /// Makes `present` the running jobs, and charges each device up to its change of owner.
+    ///
+    /// A job that has ended and has held a GPU gets its final totals only in [`Self::set_gpus`],
+    /// after a last reading of the GPUs.
     pub fn set_jobs(
         &self,
         present: BTreeMap<JobId, JobInfo>,
@@ -208,7 +215,7 @@ impl Accounting {
         let is_exact = |id: &JobId| present.get(id).is_some_and(|info| info.is_exact);
         let mut unneeded: Vec<_> =
             self.exact.lock().extract_if(.., |id, _| !is_exact(id)).collect();
-        // All first, since a hand-over waits for their permits.
+        // All are switched off before any is read, since a hand-over waits for their permits.
         unneeded.iter_mut().for_each(|(_, counters)| counters.switch_off());
         for (id, counters) in &mut unneeded {
             self.charge_remainder(*id, counters);
@@ -245,7 +252,8 @@ impl Accounting {
             self.charge_remainder(id, earlier);
         }
         counters.follow(&self.gate);
-        // Again under the mutex, since a hand-over may have begun and not found them there.
+        // The gate is checked again under the mutex, since a hand-over that began just now did not
+        // find these counters in the map.
         self.exact.lock().entry(id).or_insert(counters).follow(&self.gate);
         if earlier.is_some() {
             close_in_background(earlier);
@@ -269,7 +277,8 @@ impl Accounting {
         !self.accounts.lock().ending.is_empty()
     }
 
-    /// Until the GPUs `are_read` up to the change, their last owners are charged on.
+    /// Records which GPUs each job holds. `are_read` says that the GPUs have been read since that
+    /// changed; until then, each GPU is still charged to its previous owner.
     pub fn set_gpus(
         &self,
         uses: Option<BTreeMap<JobId, GpuUse>>,
@@ -285,7 +294,8 @@ impl Accounting {
             accounts.gpus.drop_split_steps();
         }
         accounts.charge_gpus();
-        // GPUs count on while they cannot be read.
+        // A GPU goes on counting while it cannot be read, so a step that spans a change of owner
+        // cannot be divided between the two.
         accounts.gpus.drop_split_steps();
         if are_read && !accounts.ending.is_empty() {
             accounts.finish(|_| true);
@@ -299,7 +309,8 @@ impl Accounting {
 
     /// Takes the readings that could not be had when a job or an event appeared.
     pub fn take_first_readings(&self) {
-        // Set meanwhile, so that the end of a lock is not missed.
+        // The flag is set for the whole of this call, so that a lock that ends during the call
+        // wakes the worker for another.
         self.lacks_first_reading.store(true, Ordering::SeqCst);
         let mut lacks_any = false;
         for_each_cpu_input(&mut self.accounts.lock(), |accounts, input, fetch| {
@@ -314,7 +325,7 @@ impl Accounting {
     }
 }
 
-/// There may be thousands, so a fetch that waits is let in after each.
+/// Visits each CPU input. There may be thousands, so a waiting fetch gets the mutex after each one.
 fn for_each_cpu_input(
     accounts: &mut MutexGuard<Accounts>,
     mut visit: impl FnMut(&mut Accounts, &Input, &Fetch),
@@ -326,8 +337,9 @@ fn for_each_cpu_input(
     }
 }
 
-/// Closing a tracepoint takes the kernel tens of milliseconds, in which no job would be found.
+/// Closes counters on a thread of their own. Closing a tracepoint takes the kernel tens of
+/// milliseconds, in which the worker would find no job.
 fn close_in_background(counters: impl Send + 'static) {
-    // If no thread can be had, they are closed here.
+    // If no thread can be started, the counters are dropped, and so closed, on this one.
     thread::spawn("job-close", move || drop(counters)).ok();
 }

@@ -15,11 +15,11 @@ use crate::source::jobs::settings::GlobLevel;
 use crate::text::read_file;
 
 pub const MOUNTS: &str = "/sys/fs/cgroup";
-/// v2's, v1's, and v1's when it is mounted without prefixes.
+/// The file of a cgroup's effective CPUs: under v2, under v1, and under v1 mounted with `noprefix`.
 const EFFECTIVE_CPUS: [&str; 3] =
     ["cpuset.cpus.effective", "cpuset.effective_cpus", "effective_cpus"];
 const OWN_CPUS: &str = "cpuset.cpus";
-/// Bounds a walk, since a job may be free to make cgroups below its own.
+/// The most cgroups that are visited within one job, which may be free to make any number of them.
 const MAX_DESCENDANTS: usize = 4096;
 
 /// The same cgroup in another hierarchy, whether or not it exists.
@@ -46,7 +46,7 @@ pub fn cpus(
                 if let Some(child) = &child {
                     watches.add(directory, watch::ENTRIES, Some(child));
                 }
-                // It may have changed just before the watch began.
+                // The cpuset is read again, since it may have changed just before the watch began.
                 cpus = cpuset_of(directory)?.unwrap_or(cpus);
                 return Ok(cpus);
             }
@@ -60,7 +60,8 @@ pub fn cpus(
 fn cpuset_of(directory: &Path) -> io::Result<Option<CpuList>> {
     for name in EFFECTIVE_CPUS.into_iter().chain([OWN_CPUS]) {
         match read_file(&directory.join(name)) {
-            // An empty setting asks to inherit. An empty result is a v1 cpuset not yet filled.
+            // An empty `cpuset.cpus` asks for the parent's CPUs. An empty list of effective CPUs is
+            // a v1 cpuset that has not been filled yet, and does mean none.
             Ok(text) if name == OWN_CPUS && text.trim().is_empty() => {}
             Ok(text) => return parse(&text).map(Some),
             Err(error) if error.kind() == io::ErrorKind::NotFound => {}
@@ -104,7 +105,8 @@ pub fn holds_process(cgroup: &str, memberships: &str) -> bool {
     cgroups.any(|within| !within.as_os_str().is_empty() && is_mounted_at(within, Path::new(cgroup)))
 }
 
-/// Under v1, and beside it, the hierarchy's name comes between the mounts and the cgroup.
+/// Whether `path` is the directory of the cgroup that `/proc/PID/cgroup` calls `within`. Where v1
+/// is mounted, the path has a hierarchy's name between the mounts and the cgroup.
 fn is_mounted_at(within: &Path, path: &Path) -> bool {
     path.strip_prefix(MOUNTS).is_ok_and(|path| path == within || path.iter().skip(1).eq(within))
 }

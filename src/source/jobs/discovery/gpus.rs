@@ -35,7 +35,7 @@ pub struct HeldDevice {
 pub struct GpuUse {
     pub devices: BTreeSet<HeldDevice>,
     pub gpus: Vec<HeldGpu>,
-    /// Instances of `hwperf.gpu.proc`.
+    /// The job's processes on GPUs, as instance ids of `hwperf.gpu.proc`.
     pub processes: Vec<u32>,
 }
 
@@ -55,12 +55,13 @@ impl GpuUsers {
         Self { gpu, process_jobs: FxHashMap::default(), assignments: Vec::new() }
     }
 
-    /// Jobs have changed, or processes may have moved between them.
+    /// Forgets which job each GPU process is in. Call it when jobs have changed, or when processes
+    /// may have moved between them.
     pub fn forget_process_jobs(&mut self) {
         self.process_jobs.clear();
     }
 
-    /// `None` if there are no GPUs to be read.
+    /// The GPUs that each job holds, or `None` if there are no GPUs to be read.
     pub fn find(&mut self, tracker: &Tracker) -> Option<BTreeMap<JobId, GpuUse>> {
         if !matches!(self.gpu.health().state, State::Ok | State::Degraded | State::Released) {
             return None;
@@ -118,7 +119,8 @@ impl GpuUsers {
         Some(uses)
     }
 
-    /// Walks the cgroups only when a GPU has a process that is new.
+    /// Finds the job of each GPU process. The cgroups are walked only if one of the processes is
+    /// new.
     fn find_process_jobs(&mut self, processes: &[Instance], tracker: &Tracker) {
         let before = std::mem::take(&mut self.process_jobs);
         let mut sought: FxHashMap<u32, Vec<u32>> = FxHashMap::default();

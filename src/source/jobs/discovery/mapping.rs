@@ -8,8 +8,10 @@ use crate::os::trust;
 
 const MAX_FILES: usize = 1024;
 
-/// One file. It is named `GPU`, or `GPU.INSTANCE` for a MIG instance. Our prolog adds
-/// `GPU.sluid`, which dcgm-exporter passes over, for Slurm's other name of the same job.
+/// One file of the directory, named `GPU`, or `GPU.INSTANCE` for a MIG instance.
+///
+/// hwperf's prolog also writes `GPU.sluid`, which lists the same jobs by their SLUIDs.
+/// dcgm-exporter ignores that file.
 #[derive(Debug, PartialEq)]
 pub struct GpuAssignment {
     pub gpu: u32,
@@ -23,7 +25,7 @@ impl GpuAssignment {
     }
 }
 
-/// A missing directory is an empty one, since the first prolog may be what makes it.
+/// Reads the directory. A missing one counts as empty, since the first prolog may be what makes it.
 pub fn read(directory: &Path) -> Result<Vec<GpuAssignment>, String> {
     let entries = fs::metadata(directory)
         .and_then(|_| trust::check(directory))

@@ -1,7 +1,8 @@
-//! Keeps each job's CPU time and memory read, right up to its end.
+//! Reads each job's CPU time and memory often enough to have them when the job ends.
 //!
 //! A cgroup's files go with it, so they are read when one of its processes ends. The scheduler may
-//! win that race, so they are also read whenever the job's CPU time has grown by a fiftieth.
+//! remove the cgroup first, so they are also read whenever the job's CPU time has grown by a
+//! fiftieth.
 
 use std::collections::BTreeMap;
 use std::os::fd::{AsFd, OwnedFd};
@@ -23,15 +24,17 @@ use crate::os::rate_limit::RateLimit;
 use crate::os::sysroot::Sysroot;
 use crate::source::{Fetch, Inbox, Worker};
 
+/// How many times a busy job is read in the time that its CPU time would take to double.
 const READINGS_PER_DOUBLING: f64 = 50.0;
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(20);
 /// An idle job is read ten times in its age, but no more often than this.
 const SHORTEST_IDLE_INTERVAL: Duration = Duration::from_millis(200);
-/// From here on the scans, each of which reads every job, are often enough.
+/// A job whose interval is this long gets no timed readings, since each scan reads it as often.
 const LONGEST_INTERVAL: Duration = Duration::from_secs(10);
 /// The thread is busy for a twentieth of the time at most, besides what clients ask for.
 const DUTY: u32 = 20;
-/// A round that seems to take longer was not running for most of it.
+/// The most that one round of readings counts against [`DUTY`]. If a round seems to take longer,
+/// the thread was not running for most of it.
 const LONGEST_ROUND: Duration = Duration::from_millis(25);
 /// The longest that a fetch waits for the jobs to be read. `Source` and docs/jobs.md promise it.
 const FETCH_LIMIT: Duration = Duration::from_millis(50);
@@ -40,7 +43,8 @@ const FETCH_LIMIT: Duration = Duration::from_millis(50);
 #[derive(Clone, Copy, Default)]
 pub struct FinalUsage {
     pub usage: CgroupUsage,
-    /// When it was read, if the job still had a process then.
+    /// The time of the last reading, if the job still had a process then. What the job used after
+    /// that is missing from `usage`.
     pub unread_since: Option<Instant>,
 }
 
@@ -51,7 +55,8 @@ struct MeteredJob {
     last: FinalUsage,
     read_at: Instant,
     interval: Duration,
-    /// Any one of its processes, as a pidfd. When that ends another is chosen.
+    /// A pidfd for any one of the job's processes. When that process ends, the job is read and
+    /// another is chosen.
     process: Option<OwnedFd>,
     /// When the job was last read because a fetch had asked.
     fetched_at: Option<Instant>,
@@ -59,7 +64,7 @@ struct MeteredJob {
 
 #[derive(Default)]
 struct MeterState {
-    /// Held while files are read, so no fetch takes it.
+    /// This mutex is held while files are read, so no fetch takes it.
     jobs: Mutex<BTreeMap<JobId, MeteredJob>>,
     requests: UsageRequests,
 }
@@ -67,7 +72,7 @@ struct MeterState {
 pub struct UsageMeter {
     sysroot: Sysroot,
     state: Arc<MeterState>,
-    /// Only while there are jobs.
+    /// The thread, which runs only while there are jobs.
     thread: Mutex<Option<(Worker<()>, Arc<ProcessExits>)>>,
 }
 
@@ -106,7 +111,7 @@ impl UsageMeter {
         self.state.jobs.lock().remove(&id).map(|job| job.last).unwrap_or_default()
     }
 
-    /// If that fails, the next scan tries again.
+    /// Starts the thread unless it is running. If it cannot be started, the next scan tries again.
     fn start(&self) -> Option<Arc<ProcessExits>> {
         if let Some((_, exits)) = &*self.thread.lock() {
             return Some(exits.clone());
@@ -140,11 +145,12 @@ impl MeterState {
             due = if is_ready { due } else { Some(ready_at) };
             inbox.wait(is_ready.then(|| exits.epoll.0.as_fd()), due);
         }
-        // A request may have come as the last job went.
+        // A fetch may have asked just as the last job went, and must not be left waiting.
         self.answer(exits);
     }
 
-    /// Gives the time at which the next job is due.
+    /// Reads the jobs that are due or whose watched process has ended, and says when the next is
+    /// due.
     fn read_due(&self, exits: &ProcessExits, now: Instant) -> Option<Instant> {
         let mut jobs = self.jobs.lock();
         let mut events = [EpollEvent::empty(); 64];
@@ -153,7 +159,7 @@ impl MeterState {
             jobs.get_mut(&id).map(|job| job.read(id, Some(exits)));
         }
         for (&id, job) in jobs.iter_mut() {
-            // Early, so that jobs share their wake-ups.
+            // A job is read up to half an interval early, so that several share one wake-up.
             if job.due().is_some_and(|due| due <= now + job.interval / 2) {
                 job.read(id, Some(exits));
             }
@@ -193,7 +199,8 @@ impl MeteredJob {
         (self.interval < LONGEST_INTERVAL).then(|| self.read_at + self.interval)
     }
 
-    /// Gives only what could be read just now.
+    /// Reads the job's cgroup. The result has only what could be read just now, while `self.last`
+    /// also keeps what earlier readings found.
     fn read(&mut self, id: JobId, exits: Option<&ProcessExits>) -> CgroupUsage {
         let (usage, now) = (self.files.read(), Instant::now());
         self.process.take_if(|process| has_exited(process));
@@ -224,7 +231,8 @@ impl MeteredJob {
         self.interval = busy.map_or(idle, |busy| busy.clamp(SHORTEST_INTERVAL, idle));
     }
 
-    /// Says whether the job has a process. Linux before 5.3 cannot watch one.
+    /// Watches for the end of one of the job's processes, and says whether it has any. Linux before
+    /// 5.3 has no pidfds, so there the timed readings have to do.
     fn watch_process(&mut self, id: JobId, exits: &ProcessExits) -> bool {
         for process in owner::users_processes(&self.cgroups, &exits.sysroot) {
             let Some(pid) = process.pid.try_into().ok().and_then(Pid::from_raw) else { continue };

@@ -12,9 +12,9 @@ const CONTESTED_WAIT: Duration = Duration::from_secs(3);
 const LONGEST_WAIT: Duration = Duration::from_secs(30);
 
 pub struct Occupancy {
-    /// `None` while it has a process.
+    /// Since when the job has had no process. It is `None` while the job has one.
     empty_since: Option<Instant>,
-    /// It has had a process, or is older than the agent.
+    /// The job has had a process, or is older than the agent and so may have had one.
     has_started: bool,
     /// The directory is a kernel's cgroup, and not just laid out like one.
     is_cgroup: bool,
@@ -46,7 +46,8 @@ impl Occupancy {
         self.empty_since.is_none()
     }
 
-    /// `is_contested` says whether a job that has processes may use one of its CPUs.
+    /// Decides whether the cgroup has been left behind. `is_contested` says whether a job that has
+    /// processes may use one of its CPUs.
     pub fn judge(&mut self, is_contested: bool, now: Instant) {
         self.is_abandoned = self.empty_since.is_some_and(|since| {
             self.is_abandoned

@@ -1,4 +1,4 @@
-//! Whose job it is.
+//! Finds the user whom a job belongs to.
 
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -8,17 +8,18 @@ use super::scan::JobCgroups;
 use crate::os::process::{status_field, status_number};
 use crate::os::sysroot::Sysroot;
 
-/// A job with this many processes of root is root's.
+/// The most processes of a job that are looked at. If all of these are root's, so is the job.
 const MAX_PROCESSES: usize = 256;
-/// A launcher runs as root for a moment before it becomes the user.
+/// The longest that a launcher is expected to run as root before it becomes the user.
 const LAUNCH_TIME: Duration = Duration::from_millis(300);
-/// A helper that cleans up after a job runs for less than this.
+/// The longest that another user's helper is expected to run in a job, as when it cleans up.
 const HELPER_TIME: Duration = Duration::from_secs(5);
 
 /// The owner by Slurm's v1 layout, or the user to whom the cgroup is delegated.
 fn by_cgroup(job: &JobCgroups) -> Option<u32> {
     let in_path = |path: &Path| {
-        // From the top, since a user may be able to name the directories further down.
+        // The first `uid_N` from the top counts, since a user may be able to name the directories
+        // further down.
         path.parent()?.iter().find_map(|name| name.to_str()?.strip_prefix("uid_")?.parse().ok())
     };
     let named = job.directories.iter().find_map(|directory| in_path(&directory.path));
@@ -61,8 +62,9 @@ struct UserPeriod {
     until: Instant,
 }
 
-/// Another user's helper may run in a job before its owner does, or after. So a user takes the job
-/// over by having it alone for longer than the last one did, or than a helper would.
+/// Follows the user of a job's processes. Another user's helper may run in a job before its owner
+/// does, or after. So a new user becomes the owner only by being alone in the job for longer than
+/// the last owner was, or than a helper would be.
 #[derive(Default)]
 pub struct Ownership {
     owner: Option<UserPeriod>,

@@ -12,16 +12,17 @@ use super::watch::{self, CgroupWatches};
 use crate::os::sysroot::Sysroot;
 use crate::source::jobs::settings::{Glob, GlobLevel};
 
-/// Bounds one scan, whatever a user makes in a delegated cgroup.
+/// The most directory entries that one scan reads, whatever a user makes in a delegated cgroup.
 const MAX_ENTRIES: usize = 200_000;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct CgroupId {
-    /// Differs between hierarchies.
+    /// The device tells apart the hierarchies of cgroup v1.
     pub device: u64,
-    /// Differs between cgroups of the same name.
+    /// The inode tells a cgroup from an earlier one of the same name.
     pub inode: u64,
-    /// A cgroup has none. Other file systems do, and use an inode again at once.
+    /// The time of creation, which a cgroup lacks. It tells apart plain directories, whose file
+    /// systems may use an inode again at once.
     pub birth: Option<SystemTime>,
 }
 
@@ -39,7 +40,7 @@ pub struct CgroupDir {
 }
 
 impl CgroupDir {
-    /// Whether another cgroup has its name now.
+    /// Whether another cgroup has been made at this one's path.
     pub fn is_replaced(&self) -> bool {
         fs::metadata(&self.path).is_ok_and(|metadata| CgroupId::of(&metadata) != self.identity)
     }
@@ -53,7 +54,7 @@ impl CgroupDir {
 #[derive(Clone, Debug)]
 pub struct JobCgroups {
     pub name: String,
-    /// Never empty, and in the order of the patterns.
+    /// The job's directories, in the order of the patterns. There is at least one.
     pub directories: Vec<CgroupDir>,
 }
 
@@ -63,7 +64,8 @@ pub struct CgroupScan<'a> {
     entries_left: usize,
     /// Why jobs may be missing from the result.
     pub error: Option<String>,
-    /// The error says nothing about the directories themselves, so what was known still holds.
+    /// The scan failed for want of resources, and not because of the directories. So the jobs that
+    /// were known before it are kept.
     pub is_inconclusive: bool,
 }
 
@@ -100,7 +102,8 @@ impl<'a> CgroupScan<'a> {
         by_name.into_values().flatten().collect()
     }
 
-    /// Also watches every directory in which a match could come or go.
+    /// The directories that match a pattern. Also watches every directory in which one could come
+    /// or go.
     pub fn directories(&mut self, glob: &Glob) -> Vec<CgroupDir> {
         let mut found = Vec::new();
         self.descend(self.sysroot.join("/"), &glob.0, &mut found);

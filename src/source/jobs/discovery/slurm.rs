@@ -18,16 +18,18 @@ const MAX_DIRECTORIES: usize = 20_000;
 const V1_HIERARCHIES: [&str; 2] = ["cpuset", "freezer"];
 /// The directories below the mounts that the fixed patterns cover.
 const USUAL_PLACES: [&str; 3] = ["system.slice", "cpuset", "freezer"];
-/// For a late mount, and for when watches are missing.
+/// How often to search although no change was reported, in case a file system is mounted late.
 const INTERVAL: Duration = Duration::from_secs(60);
+/// How often to search while a watch is missing.
 const UNWATCHED_INTERVAL: Duration = Duration::from_secs(10);
 /// However fast cgroups are made, the search takes a hundredth of the time at most.
 const DUTY: u32 = 100;
+/// The least and the most that one search counts against the rate limit.
 const COSTS: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(3));
 
 pub struct SlurmSearch {
     pub watches: CgroupWatches,
-    /// Where the jobs are of each slurmd that was found.
+    /// The patterns of the jobs of each slurmd that was found.
     pub globs: Vec<Glob>,
     searched_at: Option<Instant>,
     has_changed: bool,
@@ -69,7 +71,8 @@ impl SlurmSearch {
     }
 }
 
-/// `None` if the agent has run out of descriptors, which must not make jobs end.
+/// The patterns of the jobs of each slurmd outside the usual places. `None` if the agent has run
+/// out of descriptors: the earlier patterns then stay, so that their jobs do not seem to end.
 pub fn search(sysroot: &Sysroot, watches: &mut CgroupWatches) -> Option<Vec<Glob>> {
     let mounts = sysroot.join(MOUNTS);
     let (mut globs, mut pending) = (Vec::new(), vec![mounts.clone()]);
@@ -84,7 +87,8 @@ pub fn search(sysroot: &Sysroot, watches: &mut CgroupWatches) -> Option<Vec<Glob
             );
         } else if may_hold_slurm(&directory, within) {
             watches.add(&directory, watch::NEW_ENTRIES, None);
-            // Two links mean no subdirectory, which saves listing most cgroups' many files.
+            // A directory with two links has no subdirectory. Checking that saves listing the many
+            // files of most cgroups.
             if fs::metadata(&directory).is_ok_and(|metadata| metadata.nlink() == 2) {
                 continue;
             }

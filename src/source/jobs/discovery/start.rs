@@ -11,11 +11,15 @@ use super::scan::JobCgroups;
 use crate::os::process::parse_stat;
 use crate::os::sysroot::Sysroot;
 
-/// A launcher may be a little older than the cgroup that it is put in.
+/// How much older than its cgroup a job's first process may be, since a launcher is moved in after
+/// it has started.
 const LAUNCHER_AGE: Duration = Duration::from_secs(10);
 
-/// A cgroup's timestamps are those of the first look at it. That is when it was made, unless the
-/// kernel has since dropped it from its cache, which it can do only while nothing watches it.
+/// When a job started, by its cgroup's timestamps or else by its oldest process.
+///
+/// The kernel stamps a cgroup when it is first looked at, which is normally when it is made. While
+/// nothing watches the cgroup, the kernel may drop it from its cache and stamp it again later. So
+/// if it `was_unwatched`, a much older process is believed instead.
 pub fn of_job(job: &JobCgroups, sysroot: &Sysroot, was_unwatched: bool) -> SystemTime {
     let metadata =
         job.directories.iter().filter_map(|directory| fs::metadata(&directory.path).ok());

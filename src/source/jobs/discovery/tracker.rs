@@ -19,8 +19,8 @@ use crate::os::users::UserNames;
 use crate::source::jobs::settings::MAX_JOBS;
 use crate::text::printable;
 
-/// A scheduler makes a cgroup with all its parent's CPUs and narrows it a moment later. Until
-/// then, or until it has a process, it does not make the other jobs' CPUs shared.
+/// For how long a new job without a process does not claim CPUs that other jobs have. A scheduler
+/// makes a cgroup with all its parent's CPUs, and narrows it a moment later.
 const SETUP_TIME: Duration = Duration::from_millis(300);
 
 /// Stands for one run of a job, within the agent.
@@ -29,24 +29,25 @@ pub type JobId = u32;
 /// What the job's cgroup says.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct JobInfo {
-    /// Unique, and without spaces.
+    /// The name of the job's instance, which is unique and has no spaces.
     pub instance_name: String,
-    /// From the name alone, since PCP's tools look a name up just once in an archive.
+    /// The instance id. It depends on the name alone, so that a job that is run again gets the
+    /// same: PCP's tools look a name up just once in an archive.
     pub instance: u32,
-    /// Another for a job that is run again, and the same after a restart of the agent.
+    /// Tells apart the runs of a job that is run again. It stays the same when the agent restarts.
     pub run: u32,
     pub start: Option<SystemTime>,
     pub scheduler_id: Arc<str>,
     pub cgroup: Arc<str>,
     pub uid: Option<u32>,
     pub user: Option<Arc<str>>,
-    /// `None` if the cpuset cannot be read.
+    /// The job's CPUs, or `None` if its cpuset cannot be read.
     pub cpus: Option<CpuList>,
     /// The job is still being set up, so its cpuset is no claim yet.
     pub is_being_set_up: bool,
-    /// A dead job has left it behind, so it has no CPUs.
+    /// A dead job has left this cgroup behind, so it is given no CPUs.
     pub is_abandoned: bool,
-    /// The kernel counts for it, or is about to.
+    /// The job has counters of its own, or they are about to be opened.
     pub is_exact: bool,
 }
 
@@ -56,14 +57,15 @@ pub struct TrackedJob {
     pub appeared: Instant,
     ownership: Ownership,
     occupancy: Occupancy,
-    /// It has lost its directory in one of cgroup v1's hierarchies.
+    /// The job has lost its directory in one of cgroup v1's hierarchies.
     is_ending: bool,
 }
 
 #[derive(Default)]
 pub struct Tracker {
     pub entries: BTreeMap<JobId, TrackedJob>,
-    /// Since when the jobs that have ended had no process, if they were abandoned.
+    /// The jobs that have ended and that the accounting has yet to be told of. One that had been
+    /// abandoned comes with the time since when it had no process.
     pub ended: BTreeMap<JobId, Option<Instant>>,
     has_scanned: bool,
 }
@@ -98,7 +100,8 @@ impl Tracker {
                     let is_ending =
                         entry.is_ending || job.directories.len() < entry.cgroups.directories.len();
                     if !is_ending {
-                        // Under v1 the first directory may not be the first to be made.
+                        // The run's number comes from the first directory. Under v1 that may appear
+                        // after another, so the number is worked out again.
                         entry.info.run = run_number(&job);
                     }
                     self.entries.insert(id, TrackedJob { cgroups: job, is_ending, ..entry });
@@ -106,7 +109,8 @@ impl Tracker {
                 None => new.push(job),
             }
         }
-        // The others have only left the config.
+        // A job that was not found has ended only if its directories have gone. Otherwise the
+        // config no longer matches it.
         before.retain(|_, entry| entry.cgroups.directories.iter().all(CgroupDir::is_gone));
         self.ended
             .extend(before.iter().map(|(&id, entry)| (id, entry.occupancy.abandoned_since())));
@@ -211,7 +215,8 @@ impl Tracker {
 }
 
 impl TrackedJob {
-    /// Whether the mapping directory gives it this GPU, by its id or by its cgroup's name.
+    /// Whether a GPU's file in the mapping directory lists this job, by its id or its cgroup's
+    /// name.
     pub fn is_named_in(&self, assignment: &GpuAssignment) -> bool {
         assignment.lists(&self.info.scheduler_id) || assignment.lists(&self.cgroups.name)
     }

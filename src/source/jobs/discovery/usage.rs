@@ -8,15 +8,18 @@ use super::scan::JobCgroups;
 use crate::os::sysroot::Sysroot;
 use crate::text::read_file;
 
-/// v1 has no word for no limit, and shows the largest number of whole pages instead.
+/// A memory limit from here up is no limit. Cgroup v1 has no word for that, and shows the largest
+/// number of whole pages instead.
 const UNLIMITED: u64 = 1 << 62;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct CgroupUsage {
     pub cpu_time: Option<Duration>,
-    /// In bytes, as are the next two.
+    /// The memory in use, in bytes.
     pub memory: Option<u64>,
+    /// The most memory that has been in use, in bytes.
     pub memory_peak: Option<u64>,
+    /// The cgroup's own limit, in bytes.
     pub memory_limit: Option<u64>,
 }
 
@@ -56,7 +59,8 @@ fn cpu_time(file: &Path) -> Option<Duration> {
 }
 
 impl UsageFiles {
-    /// Looks for those that are still missing, since hierarchies are set up one at a time.
+    /// Looks for the files that have not been found yet, since a scheduler sets up one hierarchy at
+    /// a time.
     pub fn locate(&mut self, job: &JobCgroups, sysroot: &Sysroot) {
         let directories = |controller| {
             let own = job.directories.iter().map(|directory| directory.path.clone());
@@ -77,7 +81,8 @@ impl UsageFiles {
         });
     }
 
-    /// In the order in which they matter once the job's last process has ended.
+    /// Reads the files. The cgroup may be removed at any moment, so the figures that an ended job
+    /// keeps are read first.
     pub fn read(&self) -> CgroupUsage {
         let memory = |name: fn(&MemoryFiles) -> &str| {
             self.memory.as_ref().and_then(|(directory, files)| number(&directory.join(name(files))))
@@ -85,7 +90,8 @@ impl UsageFiles {
         CgroupUsage {
             cpu_time: self.cpu.as_deref().and_then(cpu_time),
             memory_peak: memory(|files| files.peak),
-            // Before `memory`, which then shows that a missing limit is not a removed cgroup.
+            // The limit is read before `memory`. If that can still be read, a missing limit means
+            // that there is none, and not that the cgroup has gone.
             memory_limit: memory(|files| files.limit).filter(|&limit| limit < UNLIMITED),
             memory: memory(|files| files.used),
         }
@@ -93,7 +99,8 @@ impl UsageFiles {
 }
 
 impl CgroupUsage {
-    /// Keeps what `later` could not read. Linux before 5.19 keeps no peak under v2.
+    /// Takes in a later reading, and keeps whatever that lacks. The peak is the largest of all
+    /// readings, since Linux before 5.19 records none under cgroup v2.
     pub fn update(&mut self, later: &Self) {
         self.cpu_time = later.cpu_time.or(self.cpu_time);
         self.memory_peak = self.memory_peak.max(later.memory_peak).max(later.memory);

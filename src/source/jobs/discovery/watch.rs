@@ -10,16 +10,17 @@ use rustc_hash::FxHashMap;
 use crate::os::inotify::{WatchDenials, WatchError};
 use crate::source::jobs::settings::GlobLevel;
 
-/// Entries that come and go.
+/// The events of entries that come and go.
 pub const ENTRIES: Event = Event::IN_CREATE.union(Event::IN_DELETE).union(Event::IN_MOVE);
 pub const NEW_ENTRIES: Event = Event::IN_CREATE.union(Event::IN_MOVED_TO);
-/// Not `IN_MODIFY`, which the kernel also sends for each change of a cgroup's statistics.
+/// The events of a file that is written. `IN_MODIFY` is left out, because the kernel also sends it
+/// for each change of a cgroup's statistics.
 pub const WRITES: Event = Event::IN_CLOSE_WRITE.union(Event::IN_ATTRIB);
 
-/// The entries of a directory that matter. `None` stands for all of them.
+/// For each watched directory, the names of the entries that matter. `None` stands for all of them.
 type Interests = FxHashMap<nix::sys::inotify::WatchDescriptor, Vec<Option<GlobLevel>>>;
 
-/// The default watches nothing, for a single look.
+/// The watches of one kind of scan. The default value sets none, and serves for a single scan.
 #[derive(Default)]
 pub struct CgroupWatches {
     denials: Option<WatchDenials>,
@@ -58,7 +59,8 @@ impl CgroupWatches {
         }
     }
 
-    /// Call this before reading the directory, so that no change is missed.
+    /// Watches a directory for `events` on the `entries` that match, or on all. Call it before
+    /// reading the directory, so that no change is missed.
     pub fn add(&mut self, directory: &Path, events: Event, entries: Option<&GlobLevel>) {
         let (Some(inotify), Some(denials)) = (&self.inotify, &self.denials) else { return };
         let flags = events | Event::IN_ONLYDIR | Event::from_bits_retain(libc::IN_MASK_ADD);
