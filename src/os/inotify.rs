@@ -31,6 +31,15 @@ impl WatchDenials {
         Self { subject, denied: Arc::default() }
     }
 
+    /// As they stand once a watch on this directory has been denied.
+    #[cfg(test)]
+    pub fn denied_at(directory: &Path) -> Self {
+        let denials = Self::new("a test");
+        let scope = || Ok(Some(fs::metadata(directory).unwrap().dev()));
+        denials.attempt(directory, scope, || Err::<(), _>(Errno::EACCES)).unwrap_err();
+        denials
+    }
+
     pub fn init(&self) -> Result<Inotify, WatchError> {
         let flags = InitFlags::IN_CLOEXEC | InitFlags::IN_NONBLOCK;
         self.attempt(Path::new("inotify"), || Ok(None), || Inotify::init(flags))

@@ -255,3 +255,32 @@ impl MeteredJob {
 fn has_exited(pidfd: &OwnedFd) -> bool {
     poll(&mut [PollFd::new(pidfd.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO) == Ok(1)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The wait for the next reading of a job of this age, which has used so many seconds of CPU
+    /// time by its last reading and by now, a second later.
+    fn interval(age: u64, used_before: f64, used: f64) -> Duration {
+        let usage = |seconds| CgroupUsage {
+            cpu_time: Some(Duration::from_secs_f64(seconds)),
+            ..CgroupUsage::default()
+        };
+        let mut job = MeteredJob::new(&JobCgroups { name: String::new(), directories: Vec::new() });
+        let now = job.appeared + Duration::from_secs(age);
+        job.read_at = now - Duration::from_secs(1);
+        job.last.usage = usage(used_before);
+        job.plan_next_reading(&usage(used), now);
+        job.interval
+    }
+
+    #[test]
+    fn a_job_is_read_before_much_of_its_cpu_time_or_its_age_can_be_missed() {
+        assert_eq!(interval(1, 0.0, 0.0), SHORTEST_IDLE_INTERVAL);
+        assert_eq!(interval(3, 0.0, 0.0), Duration::from_millis(300));
+        assert_eq!(interval(3, 0.0, 0.5), SHORTEST_INTERVAL);
+        assert_eq!(interval(100, 49.0, 50.0), Duration::from_secs(1));
+        assert_eq!(interval(3, 49.0, 50.0), Duration::from_millis(300));
+    }
+}

@@ -131,3 +131,30 @@ fn may_hold_slurm(directory: &Path, within: &Path) -> bool {
         || depth == 1 && !is_in_v1_hierarchy(within) && directory.join("tasks").exists();
     depth < MAX_DEPTH && !within.ends_with("user.slice") && !is_other_hierarchy()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::os::inotify::WatchDenials;
+
+    /// The kernel would allow these watches, so one that was tried again would report a change.
+    #[test]
+    fn a_denied_watch_is_never_tried_again_and_slurm_is_found_by_polling() {
+        let root = tempfile::tempdir().unwrap();
+        let sysroot = Sysroot::new(root.path());
+        let mounts = sysroot.join(MOUNTS);
+        fs::create_dir_all(&mounts).unwrap();
+        let mut search = SlurmSearch::new(CgroupWatches::new(WatchDenials::denied_at(&mounts)));
+        let mut now = Instant::now();
+        assert!(!search.update(&sysroot, now));
+        let waits = [UNWATCHED_INTERVAL, INTERVAL, Duration::from_secs(86_400)];
+        for (number, wait) in waits.into_iter().enumerate() {
+            fs::create_dir_all(mounts.join(format!("{number}.slice/slurmstepd.scope"))).unwrap();
+            assert!(!search.update(&sysroot, now + UNWATCHED_INTERVAL / 2));
+            now += wait;
+            assert!(search.update(&sysroot, now));
+            assert_eq!(search.globs.len(), (number + 1) * SLURM_V2_JOBS.len());
+            assert!(!search.watches.is_complete());
+        }
+    }
+}
