@@ -24,6 +24,12 @@ job() {
 }
 spin() { touch "/tmp/$1"; echo >"/tmp/$1.go"; sleep 2; rm "/tmp/$1"; }
 snapshot() { values hwperf.{,job.}cpu.{cycles,enabled} | sed "s/^/@$1 /"; }
+stage() { snapshot "$1_before"; spin job_1; snapshot "$1_after"; }
+# Whether the stage in this file gave job_1 more cycles than its CPU.
+has_excess() {
+    awk '$2 ~ /cycles$/ { grown[$3] += ($1 ~ /after$/ ? $4 : -$4) }
+        END { exit !(grown["job_1"] > grown["cpu0"]) }' "$1"
+}
 
 start_agent <<<''
 mkdir -p "$scope"
@@ -33,7 +39,7 @@ done
 job job_1 0
 job job_2 1
 sleep 2
-snapshot by_cpuset_before; spin job_1; snapshot by_cpuset_after
+stage by_cpuset
 
 printf '[jobs]\nexact = true\n' >"$CONFIG"
 wait_for value_is hwperf.job.cpu.exact job_2 1
@@ -42,7 +48,16 @@ wait_for value_is hwperf.job.cpu.shared job_2 1
 wait_for has_value hwperf.job.cpu.cycles job_1
 wait_for has_value hwperf.job.cpu.cycles job_2
 sleep 2
-snapshot exact_before; spin job_1; snapshot exact_after
+stage exact | tee /tmp/exact
+# QEMU can zero the running counters when one of them overflows during an exception return. Linux
+# takes that for the end of a period, and adds up to 2^31 to the job's. That is rare, so an excess
+# that comes twice is the agent's.
+if has_excess /tmp/exact; then
+    stage repeated
+    report last_exact_stage repeated
+else
+    report last_exact_stage exact
+fi
 
 sleep 1
 snapshot locked_before
@@ -76,7 +91,8 @@ def test_by_cpuset_a_job_gets_its_cpus_cycles_and_time(guest):
 
 
 def test_exactly_only_the_job_that_ran_gets_cycles(guest):
-    grown = growth(guest, "exact")
+    assert growth(guest, "exact")["cycles", "job_2"] == 0
+    grown = growth(guest, guest["last_exact_stage"])
     assert grown["cycles", "job_2"] == 0
     assert grown["cycles", "cpu0"] / 4 < grown["cycles", "job_1"] <= grown["cycles", "cpu0"]
     assert grown["enabled", "job_2"] == pytest.approx(grown["enabled", "cpu0"], rel=0.2)
