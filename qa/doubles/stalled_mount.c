@@ -1,16 +1,16 @@
-/* Preloaded, it plays a stalled mount: opening a directory blocks while DIRECTORY.stall exists.
- * The file DIRECTORY.blocked shows that a call has blocked. */
+/* Preloaded, it plays a stalled mount: opening a file or a directory blocks while PATH.stall
+ * exists. The file PATH.blocked shows that a call has blocked. */
 #define _GNU_SOURCE
 #include <dirent.h>
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <limits.h>
+#include <stdarg.h>
 #include <stdio.h>
 #include <unistd.h>
 
-DIR *opendir(const char *path)
+static void wait_while_stalled(const char *path)
 {
-    DIR *(*real)(const char *) = (DIR *(*)(const char *))dlsym(RTLD_NEXT, "opendir");
     char stall[PATH_MAX], blocked[PATH_MAX];
 
     snprintf(stall, sizeof stall, "%s.stall", path);
@@ -19,5 +19,23 @@ DIR *opendir(const char *path)
         close(creat(blocked, 0644));
     while (access(stall, F_OK) == 0)
         usleep(20000);
+}
+
+DIR *opendir(const char *path)
+{
+    DIR *(*real)(const char *) = (DIR *(*)(const char *))dlsym(RTLD_NEXT, "opendir");
+
+    wait_while_stalled(path);
     return real(path);
+}
+
+int open64(const char *path, int flags, ...)
+{
+    va_list rest;
+
+    va_start(rest, flags);
+    mode_t mode = va_arg(rest, mode_t);
+    va_end(rest);
+    wait_while_stalled(path);
+    return openat64(AT_FDCWD, path, flags, mode);
 }

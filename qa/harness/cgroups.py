@@ -6,10 +6,11 @@ import secrets
 import signal
 import subprocess
 import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 
-from harness import wait_for
+from harness import kernel, wait_for
 from harness.pmcd import Pmcd, Value, parse_value
 
 MOUNTS = Path("/sys/fs/cgroup")
@@ -84,6 +85,9 @@ class Workload:
 
     def spin(self, cpu_seconds: float) -> None:
         self._do(b"spin %f" % cpu_seconds)
+
+    def cpu_seconds(self) -> float:
+        return kernel.cpu_seconds(self.pid)
 
     def _do(self, order: bytes) -> None:
         assert self.process.stdin and self.process.stdout
@@ -173,6 +177,38 @@ def wait_for_values(pmcd: Pmcd, name: str, expected: dict[str, Value]) -> None:
             return False
 
     wait_for(has_them, f"hwperf.job.{name} to be {expected}")
+
+
+def wait_for_usage(pmcd: Pmcd, job: str, name: str = "cpu.time") -> dict[str, Value | None]:
+    """All of a job's metrics, from the first fetch in which the one that is named has a value.
+
+    On a busy machine, the job's cgroup may not be read within the time that a fetch waits for it.
+    """
+
+    def fetch() -> dict[str, Value | None] | None:
+        fetched = pmcd.fetch("hwperf.job").items()
+        values = {metric.removeprefix("hwperf.job."): of.get(job) for metric, of in fetched}
+        return None if values[name] is None else values
+
+    return wait_for(fetch, f"hwperf.job.{name} of {job}")
+
+
+def let_agent_catch_up(pmcd: Pmcd) -> None:
+    """Gives the agent its turn on the CPU, for a test that must not prompt it with a fetch."""
+    pid = pmcd.agent_pid()
+
+    def is_asleep() -> bool:
+        try:
+            return all(
+                kernel.status(pid, "State", thread)[0] == "S" for thread in kernel.threads(pid)
+            )
+        except (FileNotFoundError, ProcessLookupError):
+            return False
+
+    wait_for(is_asleep, "the agent to sleep")
+    # The longest that the jobs' threads pause to bound their share of a CPU.
+    time.sleep(0.5)
+    wait_for(is_asleep, "the agent to sleep again")
 
 
 def ended_runs(pmcd: Pmcd, archive: Path) -> list[dict[str, Value]]:

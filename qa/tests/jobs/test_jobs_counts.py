@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from harness import NOBODY, cgroups, kernel, wait_for
-from harness.cgroups import wait_for_values
+from harness.cgroups import let_agent_catch_up, wait_for_values
 
 FAULTS, CLOCK = "hwperf.job.event.faults", "hwperf.job.event.clock"
 NODE_FAULTS = "hwperf.event.faults.value"
@@ -22,6 +22,11 @@ SLACK = 200
 
 def wait_for_counts(pmcd, *jobs, event=FAULTS):
     wait_for(lambda: set(pmcd.values(f"{event}.value")) == set(jobs), f"counts for {jobs}")
+
+
+def wait_for_reason(pmcd, pattern):
+    """The reason is published a moment after the values that it explains."""
+    wait_for(lambda: re.fullmatch(pattern, pmcd.value("hwperf.job.source.reason")), pattern)
 
 
 def growth(pmcd, action, *names):
@@ -64,10 +69,11 @@ def test_by_cpuset_each_job_gets_just_what_its_cpus_counted(pmcd, batch):
 def test_exactly_each_job_gets_its_own_faults_even_on_a_shared_cpu(pmcd, batch):
     pmcd.start(PERF + batch.config(EXACT))
     batch.add("job_a", A)
+    a = batch.run("job_a")
     batch.add("job_b", A)
-    a, b = batch.run("job_a"), batch.run("job_b")
-    wait_for_counts(pmcd, "job_a", "job_b")
+    b = batch.run("job_b")
     wait_for_values(pmcd, "cpu.shared", {"job_a": 1, "job_b": 1})
+    wait_for_counts(pmcd, "job_a", "job_b")
     assert pmcd.values("hwperf.job.cpu.exact") == {"job_a": 1, "job_b": 1}
     grown = growth(pmcd, lambda: (a.fault(30_000), b.fault(10_000), time.sleep(0.5)), FAULTS)
     assert 30_000 <= grown[f"{FAULTS}.value"]["job_a"] < 30_000 + SLACK
@@ -119,13 +125,14 @@ def test_a_job_without_a_cpuset_inherits_and_keeps_only_what_nobody_shares(pmcd,
     batch.add("job_wide")
     batch.run("job_wide")
     batch.add("job_narrow", A)
+    narrow = batch.run("job_narrow")
     wait_for_values(pmcd, "cpu.shared", {"job_wide": 1, "job_narrow": 1})
     assert pmcd.values("hwperf.job.cpu.count") == {"job_wide": 2, "job_narrow": 1}
-    grown = growth(pmcd, lambda: batch.run("job_narrow").fault(5000), FAULTS, NODE_FAULTS)
+    grown = growth(pmcd, lambda: narrow.fault(5000), FAULTS, NODE_FAULTS)
     assert grown[f"{FAULTS}.value"] == {"job_wide": grown[NODE_FAULTS][f"cpu{B}"]}
     assert grown[f"{FAULTS}.enabled"]["job_narrow"] == 0
+    wait_for_reason(pmcd, "no counts for job_narrow, whose.*")
     assert pmcd.value("hwperf.job.source.state") == "ok"
-    assert pmcd.value("hwperf.job.source.reason").startswith("no counts for job_narrow, whose")
     batch.set_cpus("job_wide", B)
     wait_for_counts(pmcd, "job_wide", "job_narrow")
     wait_for_values(pmcd, "source.reason", {"": ""})
@@ -145,8 +152,8 @@ def test_the_cgroup_of_a_dead_job_gives_up_its_cpus(pmcd, batch, was_seen_alive)
     wait_for_values(pmcd, "abandoned", {"job_dead": 1, "job_next": 0})
     wait_for_counts(pmcd, "job_next")
     assert pmcd.values("hwperf.job.cpu.shared") == {"job_dead": 0, "job_next": 0}
-    wait_for_values(pmcd, "source.state", {"": "ok"})
-    assert pmcd.value("hwperf.job.source.reason").endswith("given no CPU: job_dead")
+    wait_for_reason(pmcd, ".*given no CPU: job_dead")
+    assert pmcd.value("hwperf.job.source.state") == "ok"
     batch.run("job_dead")
     wait_for_values(pmcd, "cpu.shared", {"job_dead": 1, "job_next": 1})
 
@@ -166,10 +173,10 @@ def test_a_job_in_two_hierarchies_is_one_and_its_remains_claim_no_cpu(pmcd, batc
         pytest.skip("needs cgroup v1")
     globs = ", ".join(f'"{top}/job_*"' for top in batch.tops)
     pmcd.start(f"{PERF}[jobs]\ncgroups = [{globs}]\n")
-    batch.add("job_a", A)
+    # In this order, the scan that finds job_a finds all of job_b's directories too.
     batch.add("job_b", B)
+    batch.add("job_a", A)
     wait_for_values(pmcd, "cpu.list", {"job_a": str(A), "job_b": str(B)})
-    time.sleep(0.5)
     cgroups.remove(batch.tops[0] / "job_b")
     wait_for_values(pmcd, "cpu.count", {"job_a": 1, "job_b": 0})
     assert pmcd.values("hwperf.job.cpu.shared") == {"job_a": 0, "job_b": 0}
@@ -204,7 +211,7 @@ def test_the_lock_stops_a_jobs_counts_and_its_time(pmcd, batch, mode):
         assert grown[f"{FAULTS}.value"] == {}
         assert grown[f"{FAULTS}.enabled"] == {"job_a": 0, "job_b": 0}
         assert pmcd.value("hwperf.job.source.state") == "released"
-    time.sleep(0.5)
+    let_agent_catch_up(pmcd)
     b.fault(7000)
     after = pmcd.values(f"{FAULTS}.value")
     assert after["job_a"] - before >= 5000 and after["job_b"] >= 7000
@@ -270,6 +277,7 @@ def test_a_thousand_short_jobs_leave_nothing_behind(pmcd, batch):
         return int(re.search(r"RssAnon:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
 
     wait_for_values(pmcd, "source.state", {"": "absent"})
+    let_agent_catch_up(pmcd)
     at_rest = held()
     come_and_go(0, 200)
     warm = heap_kib()
@@ -283,13 +291,18 @@ def test_a_thousand_short_jobs_leave_nothing_behind(pmcd, batch):
 
 def test_an_archive_of_jobs_is_sound_and_names_them(pmcd, batch):
     pmcd.start(PERF + batch.config())
+
+    def wait_for_logged(metric, text):
+        dump = "pmdumplog", archive, f"hwperf.job.{metric}"
+        wait_for(lambda: text in pmcd.run(*dump, check=False).stdout, f"{text} in the archive")
+
     with pmcd.logger("hwperf.job") as archive:
         for name in "job_7", "job_8":
             batch.add(name, A)
-            time.sleep(0.3)
+            # The job is logged first without a user, and then with one.
+            wait_for_logged("id", f'"{name}"]')
             batch.run(name, NOBODY)
-            wait_for_values(pmcd, "user", {name: "nobody"})
-            time.sleep(0.5)
+            wait_for_logged("user", f'"{name}"] value "nobody"')
             batch.end(name)
     checked = pmcd.run("pmlogcheck", "-w", archive)
     assert checked.stdout + checked.stderr == ""

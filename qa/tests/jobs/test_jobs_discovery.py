@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from harness import NOBODY, wait_for
-from harness.cgroups import fake_job, wait_for_values
+from harness.cgroups import fake_job, let_agent_catch_up, wait_for_values
 
 QUIET = '[perf]\npresets = []\n[gpu]\nengine = "off"\n'
 SCOPE = "sys/fs/cgroup/system.slice/slurmstepd.scope"
@@ -169,7 +169,7 @@ def test_without_jobs_the_worker_sleeps(pmcd, sysroot):
     def sleeps():
         return int(re.search(r"\nvoluntary\S+\s(\d+)", (worker / "status").read_text())[1])
 
-    time.sleep(0.5)
+    let_agent_catch_up(pmcd)
     before = sleeps()
     for _ in range(3):
         pmcd.fetch("hwperf.job")

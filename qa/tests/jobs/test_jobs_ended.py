@@ -6,8 +6,14 @@ import time
 
 import pytest
 
-from harness import NOBODY, cgroups, dropins, kernel, wait_for
-from harness.cgroups import ended_runs, fake_job, wait_for_values
+from harness import cgroups, dropins, kernel, wait_for
+from harness.cgroups import (
+    ended_runs,
+    fake_job,
+    let_agent_catch_up,
+    wait_for_usage,
+    wait_for_values,
+)
 from harness.pmu import STEADY, steady_node
 
 NO_GPU = '[gpu]\nengine = "off"\n'
@@ -16,11 +22,6 @@ PERF = f'{NO_GPU}[perf]\npresets = []\nmin_interval = "0s"\n{EVENTS}'
 A, B = (sorted(os.sched_getaffinity(0)) * 2)[:2]
 PAGE, MIB = os.sysconf("SC_PAGESIZE"), 1 << 20
 ENDED = "hwperf.job.ended"
-
-
-def cpu_seconds(workload):
-    """By the process's own CPU clock, as clock_getcpuclockid names it."""
-    return time.clock_gettime(~workload.pid << 3 | 2)
 
 
 def only_run(pmcd):
@@ -36,44 +37,6 @@ def start_with_fake_jobs(pmcd, extra=""):
     return pmcd.dir / "jobs"
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("mode", ["", "exact = true"])
-def test_jobs_of_3_s_are_whole_in_the_archive_of_a_12_s_logger(pmcd, batch, mode):
-    pmcd.start(PERF + batch.config(mode))
-    dropins.install(pmcd)
-    planned = {"a": (A, 60_000), "b": (B, 30_000)}
-    with dropins.default_logger(pmcd, 12) as archive:
-        node_before, start = pmcd.values("hwperf.event.faults.value"), time.time()
-        workloads, used = {}, {}
-        for job, (cpu, _) in planned.items():
-            batch.add(f"job_{job}", cpu)
-            workloads[job] = batch.run(f"job_{job}", NOBODY)
-            used[job] = -cpu_seconds(workloads[job])
-        wait_for(lambda: len(pmcd.values("hwperf.job.event.faults.value")) == 2, "the jobs")
-        for job, workload in workloads.items():
-            workload.fault(planned[job][1])
-            workload.spin(1.2)
-        for job, workload in workloads.items():
-            used[job] += cpu_seconds(workload)
-            workload.stop()
-            batch.end(f"job_{job}")
-        wait_for(lambda: pmcd.value(f"{ENDED}.count") == 2, "their ends")
-        node, end = pmcd.values("hwperf.event.faults.value"), time.time()
-        wait_for(lambda: len(ended_runs(pmcd, archive)) == 2, "the next sample", 60)
-    runs = {run["id"]: run for run in ended_runs(pmcd, archive)}
-    for job, (cpu, pages) in planned.items():
-        run = runs[job]
-        assert (run["user"], run["cpu.list"], run["lock_time"]) == ("nobody", str(cpu), 0)
-        assert start - 0.1 < run["start"] < run["end"] - 2.4 < end - 2.4
-        assert run["cpu.time"] / 1e9 == pytest.approx(used[job], rel=0.05)
-        assert pages * PAGE <= run["memory.peak"] < pages * PAGE + 16 * MIB
-        assert 2.4e9 < run["event.all.enabled"] < run["age"] * 1.05
-        # By cpuset, whatever else runs on the CPU is charged too.
-        on_its_cpu = node[f"cpu{cpu}"] - node_before[f"cpu{cpu}"]
-        assert pages <= run["event.faults.value"] <= (pages * 1.05 if mode else on_its_cpu)
-
-
-@pytest.mark.slow
 @pytest.mark.parametrize("controllers", [("cpuacct", "memory"), ()], ids=["v1", "v2"])
 @pytest.mark.usefixtures("needs_cgroups")
 def test_a_burst_just_before_the_end_is_counted_without_a_fetch(pmcd, controllers):
@@ -81,40 +44,46 @@ def test_a_burst_just_before_the_end_is_counted_without_a_fetch(pmcd, controller
         pytest.skip("that version of cgroups is not mounted")
     with cgroups.Batch(controllers) as batch:
         pmcd.start(PERF + batch.config())
-        batch.add("job_1", A)
-        workload = batch.run("job_1")
-        before = cpu_seconds(workload)
+        workloads, used = {}, {}
+        for job, cpu in ("job_quick", A), ("job_slow", B):
+            batch.add(job, cpu)
+            workloads[job] = batch.run(job)
+            used[job] = -workloads[job].cpu_seconds()
+        wait_for_values(pmcd, "count", {"": 2})
+        # By then the jobs are read as seldom as idle ones.
         time.sleep(2)
-        workload.spin(1)
-        used = cpu_seconds(workload) - before
-        workload.stop()
-        batch.end("job_1")
-        run = only_run(pmcd)
-    assert used * 0.95 - run["unread_time"] / 1e9 < run["cpu.time"] / 1e9 < used * 1.05
-    assert run["unread_time"] < 1e9
+        for job, workload in workloads.items():
+            workload.spin(1)
+            used[job] += workload.cpu_seconds()
+            workload.stop()
+            # One scheduler removes the cgroup at once, and may beat the agent to it.
+            if job == "job_slow":
+                let_agent_catch_up(pmcd)
+            batch.end(job)
+        wait_for_values(pmcd, "ended.count", {"": 2})
+    for name, nanoseconds in pmcd.values(f"{ENDED}.cpu.time").items():
+        job, unread = name.partition("@")[0], pmcd.value(f"{ENDED}.unread_time", name) / 1e9
+        assert used[job] * 0.95 - unread < nanoseconds / 1e9 < used.pop(job) * 1.05
+        assert unread == 0 or job == "job_quick"
+    assert used == {}
 
 
 def test_time_and_memory_are_fresh_at_each_fetch_and_outlast_the_agent(pmcd, batch):
     pmcd.start(PERF + batch.config())
     batch.add("job_1", A)
     workload = batch.run("job_1")
-    before = cpu_seconds(workload)
-    wait_for(lambda: pmcd.values("hwperf.job.memory.used"), "its memory")
-    assert pmcd.values("hwperf.job.memory.limit") == {}
+    before = workload.cpu_seconds()
+    assert wait_for_usage(pmcd, "job_1", "memory.used")["memory.limit"] is None
+    wait_for_usage(pmcd, "job_1")
     batch.limit_memory("job_1", 300 * MIB)
     workload.fault(100 * MIB // PAGE)
     workload.spin(0.3)
-
-    def job():
-        return {name[11:]: of.get("job_1") for name, of in pmcd.fetch("hwperf.job").items()}
-
-    first = job()
-    assert first["cpu.time"] / 1e9 == pytest.approx(cpu_seconds(workload) - before, rel=0.03)
+    first = wait_for_usage(pmcd, "job_1")
+    assert first["cpu.time"] / 1e9 == pytest.approx(workload.cpu_seconds() - before, rel=0.03)
     assert first["memory.used"] < 16 * MIB < 100 * MIB <= first["memory.peak"] < 116 * MIB
     assert first["memory.limit"] == 300 * MIB
     pmcd.restart_agent()
-    wait_for_values(pmcd, "id", {"job_1": "1"})
-    second = job()
+    second = wait_for_usage(pmcd, "job_1")
     for name in "run", "start", "memory.peak":
         assert second[name] == first[name], name
     # Where both are mounted, cgroup v1 gives nanoseconds and v2 microseconds.
@@ -132,6 +101,7 @@ def test_a_job_that_ends_under_the_lock_keeps_what_it_did_before(pmcd, batch, mo
     asked = time.monotonic_ns()
     with pmcd.locked("cpu"):
         workload.spin(0.5)
+        wait_for_usage(pmcd, "job_1")
         batch.end("job_1")
         run = only_run(pmcd)
         assert 0.5e9 < run["lock_time"] < time.monotonic_ns() - asked
@@ -159,8 +129,8 @@ def test_without_a_kernel_peak_the_largest_reading_serves(pmcd):
     for used in 500, 200:
         (job / "memory.current").write_text(f"{used}\n")
         wait_for_values(pmcd, "memory.used", {"job_1": used})
-    assert pmcd.values("hwperf.job.memory.peak") == {"job_1": 500}
-    assert pmcd.values("hwperf.job.memory.limit") == pmcd.values("hwperf.job.cpu.time") == {}
+    usage = wait_for_usage(pmcd, "job_1", "memory.used")
+    assert (usage["memory.peak"], usage["memory.limit"], usage["cpu.time"]) == (500, None, None)
 
 
 def test_a_run_is_kept_for_keep_ended_and_a_job_that_leaves_the_config_has_not_ended(pmcd):
@@ -178,7 +148,6 @@ def test_a_run_is_kept_for_keep_ended_and_a_job_that_leaves_the_config_has_not_e
     assert pmcd.value(f"{ENDED}.count") == 0
 
 
-@pytest.mark.slow
 def test_memory_stays_bounded_under_10_000_short_jobs(pmcd):
     jobs, private_mb = start_with_fake_jobs(pmcd), {}
     for done in range(500, 10_001, 500):
@@ -212,6 +181,8 @@ def test_a_job_is_charged_with_the_sockets_that_it_has_to_itself(pmcd, node):
     whole = fake_job(jobs / "job_whole", ",".join([*first_socket, others[0]]))
     fake_job(jobs / "job_part", ",".join(others[1:]))
     wait_for_values(pmcd, "uncore.sockets", {"job_whole": 1, "job_part": 0})
+    for name in "memory.read", "energy.package":
+        wait_for(lambda name=name: pmcd.values(f"hwperf.job.uncore.{name}"), name)
     time.sleep(1.5)
     assert set(pmcd.values("hwperf.job.uncore.energy.package")) == {"job_whole"}
     whole.rename(jobs / "gone")
@@ -226,7 +197,6 @@ def test_a_job_is_charged_with_the_sockets_that_it_has_to_itself(pmcd, node):
     assert flops == pytest.approx(9 * STEADY["hwperf.cpu.flops"], rel=0.02)
 
 
-@pytest.mark.slow
 def test_a_requeued_job_is_two_runs_that_a_replay_finds_under_its_name(pmcd, node):
     jobs, _ = node
     dropins.install(pmcd)
@@ -242,8 +212,8 @@ def test_a_requeued_job_is_two_runs_that_a_replay_finds_under_its_name(pmcd, nod
             enough = samples() + 15
             wait_for(lambda enough=enough: samples() >= enough, "samples of the run", 60)
             job.rename(jobs / f"gone{run}")
+            wait_for(lambda run=run: len(ended_runs(pmcd, archive)) == run, "the run's end")
             time.sleep(0.5)
-        wait_for(lambda: len(ended_runs(pmcd, archive)) == 2, "both runs")
     replayed = dropins.pmval(pmcd, "hwperf.job.cpu.count", "job_7", "-a", archive, "-t", 0.1)
     assert set(replayed) - {None} == {4, 2}
     gflops = dropins.pmval(pmcd, "hwrate.job.gflops", "job_7", "-a", archive, "-t", 0.3)

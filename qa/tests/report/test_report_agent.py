@@ -11,17 +11,16 @@ import pytest
 from pytest import approx
 
 from harness import NOBODY, REPO, cgroups, cuda, dropins, reports, run, slurm, users, wait_for
-from harness.cgroups import fake_job
+from harness.cgroups import ended_runs, fake_job, let_agent_catch_up
 from harness.downloads import Unavailable
 from harness.fullnode import FullNode
 from harness.jetson import Board
 from harness.pmu import STEADY
 from harness.reports import report, report_json
 
-pytestmark = pytest.mark.slow
-
 CONFIG = '[gpu]\nengine = "off"\n[perf]\npresets = []\n[perf.events]\nfaults = "page-faults"\n'
 CPUS = (sorted(os.sched_getaffinity(0)) * 2)[:2]
+PAGE, MIB = os.sysconf("SC_PAGESIZE"), 1 << 20
 # It waits to be seen, works until it has used 3 s, and says what the kernel has charged it with.
 SLURM_JOB = """
 import mmap, resource, time
@@ -52,42 +51,52 @@ def whole_report(job, archive):
     return wait_for(finished, f"job {job} in the archive", 90)
 
 
-@pytest.mark.parametrize("mode", ["exact = true", "exact = false"])
-def test_jobs_of_3_s_under_a_12_s_logger(pmcd, root, mode):
+@pytest.mark.parametrize("is_exact", [True, False], ids=["exact", "by_cpuset"])
+def test_jobs_of_3_s_are_whole_in_the_archive_and_report_of_a_6_s_logger(pmcd, root, is_exact):
     if not cgroups.cpuset_hierarchy() or len(set(CPUS)) < 2:
         pytest.skip("needs the cpuset controller and two CPUs")
-    pages, seconds = {"1": 90_000, "2": 40_000}, {}
+    cpus, pages = dict(zip("12", CPUS, strict=True)), {"1": 60_000, "2": 30_000}
+    events = CONFIG.replace("presets = []", 'presets = []\nmin_interval = "0s"')
+    events += 'clock = "cpu-clock"\n'
     with cgroups.Batch() as batch:
-        pmcd.start(CONFIG + batch.config(mode))
+        pmcd.start(events + batch.config(f"exact = {json.dumps(is_exact)}"))
         dropins.install(pmcd)
-        with dropins.default_logger(pmcd, 12) as archive:
-            others, workloads = -faults_of_the_machine() - sum(pages.values()), {}
-            for job, cpu in zip(pages, CPUS, strict=True):
+        with dropins.default_logger(pmcd, 6) as archive:
+            node_before, start = pmcd.values("hwperf.event.faults.value"), time.time()
+            workloads, seconds = {}, {}
+            for job, cpu in cpus.items():
                 batch.add(f"job_{job}", cpu)
                 workloads[job] = batch.run(f"job_{job}", NOBODY)
+                seconds[job] = -workloads[job].cpu_seconds()
             wait_for(lambda: len(pmcd.values("hwperf.job.event.faults.value")) == 2, "the jobs")
             for job, workload in workloads.items():
-                clock = ~workload.pid << 3 | 2
-                seconds[job] = -time.clock_gettime(clock)
                 workload.fault(pages[job])
                 workload.spin(1.2)
-                seconds[job] += time.clock_gettime(clock)
             for job, workload in workloads.items():
+                seconds[job] += workload.cpu_seconds()
                 workload.stop()
+            let_agent_catch_up(pmcd)
+            for job in workloads:
                 batch.end(f"job_{job}")
             wait_for(lambda: pmcd.value("hwperf.job.ended.count") == 2, "their ends")
-            others += faults_of_the_machine()
+            node, end = pmcd.values("hwperf.event.faults.value"), time.time()
             results = {job: whole_report(job, archive) for job in pages}
-    # By cpuset a job is also charged with what else ran on its CPU: little, on a quiet machine.
-    others *= mode == "exact = false"
-    for job, result in results.items():
-        totals = result["totals"]
-        print(job, totals["cpu_seconds"], seconds[job], totals["events"], pages[job], others)
+    runs = {ended["id"]: ended for ended in ended_runs(pmcd, archive)}
+    for job, cpu in cpus.items():
+        ended, result, totals = runs[job], results[job], results[job]["totals"]
+        assert (ended["user"], ended["cpu.list"], ended["lock_time"]) == ("nobody", str(cpu), 0)
+        assert start - 0.1 < ended["start"] < ended["end"] - 2.4 < end - 2.4
+        assert 2.4e9 < ended["event.all.enabled"] < ended["age"] * 1.05
         assert (result["job"]["user"], result["findings"]) == ("nobody", [])
-        assert totals["cpu_seconds"] == approx(seconds[job], rel=0.05)
-        assert 0.95 * pages[job] < totals["events"]["faults"] < 1.05 * pages[job] + others
-        assert totals["memory_peak_bytes"] > pages[job] * os.sysconf("SC_PAGESIZE")
         assert totals["coverage_percent"] > 50 and totals["flops"] is None
+        for used in ended["cpu.time"] / 1e9, totals["cpu_seconds"]:
+            assert used == approx(seconds[job], rel=0.05)
+        for peak in ended["memory.peak"], totals["memory_peak_bytes"]:
+            assert pages[job] * PAGE < peak < pages[job] * PAGE + 16 * MIB
+        # By cpuset, whatever else runs on the CPU is charged too.
+        most = pages[job] * 1.05 if is_exact else node[f"cpu{cpu}"] - node_before[f"cpu{cpu}"]
+        for faults in ended["event.faults.value"], totals["events"]["faults"]:
+            assert pages[job] <= faults <= most
 
 
 @slurm.needed

@@ -19,8 +19,6 @@ from harness.sandbox import Sandbox
 
 RELEASE = REPO / "qa/compat/0.1/archive"
 
-pytestmark = pytest.mark.slow
-
 
 @pytest.fixture
 def nodes(cluster, tmp_path):
@@ -108,6 +106,24 @@ def test_a_damaged_archive_costs_only_its_node_and_is_named(cluster, nodes, file
     assert [fault["path"] for fault in result["faults"]] == [name]
     assert result["nodes"][0] == report_json(100, "-a", cluster.dir)["nodes"][0]
     assert name in report(100, "-a", nodes).stdout
+
+
+@pytest.mark.parametrize(
+    ("harm", "message"),
+    [
+        (lambda packed: b"rubbish", "not in gzip format"),
+        # Every record is whole, so only gzip knows that anything is wrong.
+        (lambda packed: packed[:-8] + bytes(4) + packed[-4:], "crc error"),
+    ],
+    ids=["rubbish", "checksum"],
+)
+def test_an_unpacker_that_fails_is_quoted(nodes, harm, message):
+    run("gzip", nodes / "node2/20260302.meta")
+    packed = nodes / "node2/20260302.meta.gz"
+    packed.write_bytes(harm(packed.read_bytes()))
+    [fault] = report_json(100, "-a", nodes)["faults"]
+    assert fault["path"] == str(nodes / "node2/20260302")
+    assert re.fullmatch(f"gzip failed: .*{message}", fault["cause"])
 
 
 def test_a_reader_that_crashes_costs_only_its_node(cluster, nodes, tmp_path):
@@ -215,6 +231,7 @@ other_releases = pytest.mark.skipif(
 )
 
 
+@pytest.mark.packages
 @other_releases
 @pytest.mark.parametrize(("suite", "soname"), [("trixie", "libpcp.so.3"), ("sid", "libpcp.so.4")])
 def test_later_releases_of_pcp(root, cluster, suite, soname):
@@ -229,6 +246,7 @@ def test_later_releases_of_pcp(root, cluster, suite, soname):
             assert json.loads(result) == report_json("-a", cluster.dir, *args)
 
 
+@pytest.mark.packages
 @other_releases
 def test_pcp_5_2(cluster, tmp_path):
     """Its libpcp runs here, with those of its libraries that this machine lacks."""

@@ -11,7 +11,7 @@ from harness.planted import MINUTE
 from harness.reports import HOSTILE, report
 
 pytestmark = [
-    pytest.mark.slow,
+    pytest.mark.browser,
     pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not installed"),
 ]
 
