@@ -44,6 +44,9 @@ pub use worker::{Inbox, Worker};
 /// block. Nor may anything slow be done under a mutex that they take: files are read, plans are
 /// made and events are opened and closed first, and only the result is put in place under it.
 /// Slow hardware is read by a [`Worker`], whose readings are [`Published`].
+///
+/// The one wait that is allowed is for a worker's fresh reading, and it may last 50 ms in a whole
+/// fetch. Only the jobs source waits so, for the cgroups' CPU time and memory.
 pub trait Source: Send + Sync {
     /// Asked on every request, so it must be cheap.
     fn revision(&self) -> Revision;

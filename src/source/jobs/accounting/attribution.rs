@@ -22,7 +22,8 @@ struct LastReading {
 #[derive(Default)]
 struct LastReadings {
     by_device: FxHashMap<u32, LastReading>,
-    /// A counter that has just been opened may show up on some devices before others.
+    /// How many readings have had any value, up to 2. A counter that has just been opened may show
+    /// on some devices before others, so a device counts as lacking it only after the second.
     readings_with_values: u8,
 }
 
@@ -41,12 +42,13 @@ pub struct Attribution {
 }
 
 impl Attribution {
-    /// Says whether any device changes hands, which calls for a reading of every input.
+    /// Sets the owners, and says whether any device changes hands. If so, every input must be read.
     pub fn assign(&mut self, owners: Owners) -> bool {
         std::mem::replace(&mut self.owners, owners) != self.owners
     }
 
-    /// Call it when jobs have gone, since their ids may come back with later ones.
+    /// Forgets the jobs that are not kept. Call it when jobs have gone, since a later job may get
+    /// the same id.
     pub fn retain_jobs(&mut self, is_kept: impl Fn(JobId) -> bool) {
         self.owners.retain(|_, job| is_kept(*job));
         for last in self.last_readings.values_mut().flat_map(|last| last.by_device.values_mut()) {
@@ -101,8 +103,9 @@ impl Attribution {
         sums.into_iter().map(|(job, sum)| (job, share(sum))).collect()
     }
 
-    /// Charges to nobody each step that spans a change of owner. That is for when the counters
-    /// went on between the change and the reading; under the lock they stand still.
+    /// Charges to nobody each step that spans a change of owner. Call it if the counters went on
+    /// between the change and the next reading. Under the lock they stand still, and the step is
+    /// rightly the earlier owner's.
     pub fn drop_split_steps(&mut self) {
         for (device, last) in
             self.last_readings.values_mut().flat_map(|last_readings| &mut last_readings.by_device)
