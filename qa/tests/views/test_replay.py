@@ -217,8 +217,10 @@ def test_a_preset_that_leaves_the_config_for_a_while_has_no_rate_meanwhile(pmcd)
     with dropins.default_logger(pmcd, 0.25) as archive:
         let_pass(6)
         pmcd.write_config(f'{node.config}[perf]\npresets = ["ipc", "energy"]\n')
-        wait_for(lambda: not pmcd.values("hwperf.cpu.flops"), "the preset to go")
-        wait_for(lambda: not pmcd.values("hwperf.job.cpu.flops_enabled"), "its time to go too")
+        # A count also has no value while it is not running, so only its time shows the reload.
+        wait_for(lambda: not pmcd.values("hwperf.cpu.flops_enabled"), "the preset to go")
+        assert not pmcd.values("hwperf.cpu.flops")
+        assert not pmcd.values("hwperf.job.cpu.flops_enabled")
         let_pass(10)
         pmcd.write_config(node.config)
         wait_for(lambda: pmcd.values("hwperf.cpu.flops"), "the preset to come back")
