@@ -1,16 +1,17 @@
 //! Checks what a program sends when it connects. Nothing in it is trusted.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, IoSliceMut};
+use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
+use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
 
 use super::process::{Peer, ProgramId};
 use super::protocol::{Greeting, RESUMING, STARTING};
-use super::sys;
 use super::table::FILE_BYTES;
 use crate::os::process::read_name;
 
@@ -31,9 +32,26 @@ pub enum Received {
     Valid(Arrival),
 }
 
+/// Gives how many bytes came, and the descriptors with them. It does not wait.
+fn receive_message(stream: &UnixStream, buffer: &mut [u8]) -> io::Result<(usize, Vec<OwnedFd>)> {
+    // There is room for more than the one descriptor that a program may send, so that too many
+    // show. The kernel closes those that do not fit.
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
+    let received = recvmsg(stream, &mut [IoSliceMut::new(buffer)], &mut control, flags)?;
+    let mut descriptors = Vec::new();
+    for message in control.drain() {
+        if let RecvAncillaryMessage::ScmRights(rights) = message {
+            descriptors.extend(rights);
+        }
+    }
+    Ok((received.bytes, descriptors))
+}
+
 pub fn receive(stream: &UnixStream, peer: Peer) -> Received {
     let mut buffer = [0; size_of::<Greeting>() + 1];
-    let (greeting, descriptors) = match sys::receive(stream, &mut buffer) {
+    let (greeting, descriptors) = match receive_message(stream, &mut buffer) {
         Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Received::Nothing,
         Err(_) | Ok((0, _)) => return Received::HangUp,
         Ok((bytes, descriptors)) => (&buffer[..bytes], descriptors),

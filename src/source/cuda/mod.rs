@@ -13,7 +13,6 @@ mod protocol;
 mod roster;
 mod settings;
 mod socket;
-mod sys;
 #[allow(dead_code, reason = "only the library writes tables")]
 #[path = "../../../cuda/src/table.rs"]
 mod table;
