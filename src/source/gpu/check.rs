@@ -4,9 +4,9 @@ use serde_json::json;
 
 use super::backend::connect;
 use super::backend::dcgm::{peer, spawn};
-use super::driver::find_gpus;
-use super::fields::selection::Selection;
+use super::devices::driver::find_gpus;
 use super::fields::{self, DcgmField};
+use super::selection::Selection;
 use super::settings::{EngineChoice, Settings};
 use crate::os::fs::with_time_limit;
 use crate::os::library;

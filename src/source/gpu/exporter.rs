@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 
 use super::check::metric_name;
-use super::entity_kind::EntityKind;
 use super::fields::choice::FieldChoice;
+use super::fields::entity_kind::EntityKind;
 use super::fields::id::DCGM_FI_DEV_XID_ERROR;
-use super::fields::selection::Selection;
 use super::fields::{self, DcgmField, FieldRow, SampleRate, counters_csv};
+use super::selection::Selection;
 use super::settings::Settings;
 use crate::metric::Type;
 use crate::text::{printable, shorten};

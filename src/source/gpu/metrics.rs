@@ -1,9 +1,8 @@
 //! The names, descriptors and help of every GPU metric.
 
-use super::entity_kind::{EntityKind, MetricVariant, field_of, is_total_variant};
-use super::fields::{self, DcgmField, SampleRate};
-use super::loads::LOAD_FIELDS;
-use super::round::Round;
+use super::fields::entity_kind::{EntityKind, MetricVariant, field_of, is_total_variant};
+use super::fields::round::Round;
+use super::fields::{self, DcgmField, LOAD_FIELDS, SampleRate};
 use crate::metric::Semantics::{Counter, Discrete, Instant};
 use crate::metric::{Indom, Metric, MetricId, Semantics, Type, Unit, metrics};
 
@@ -57,17 +56,18 @@ pub fn is_released(id: MetricId) -> bool {
     id.cluster() == COVERED_CLUSTER || field_of(id).is_some_and(fields::is_profiling)
 }
 
-/// Whether a metric tells for how long others were measured, and so is served when they are not.
+/// Whether a metric tells for how long other metrics were measured. Such a metric keeps its value
+/// while they have none.
 pub fn is_time_counter(id: MetricId) -> bool {
     id == ENABLED || id.cluster() == PROFILED_CLUSTER
 }
 
-/// Whether a metric says something of the agent or the engine, which a stuck worker leaves true.
+/// Whether a metric stays true while the worker is stuck, being about the agent or the engine.
 pub fn outlasts_stuck_worker(id: MetricId) -> bool {
     is_time_counter(id) || id == UNSUPPORTED || id == SKIPPED || id.cluster() == ENGINE.cluster()
 }
 
-/// Whether a fetch of a metric calls for more than the round of every interval.
+/// Whether a metric needs a larger round than the [`Round::Gauges`] that runs at every interval.
 pub fn is_read_on_demand(id: MetricId) -> bool {
     const EACH_INTERVAL: [u32; 3] =
         [XID_COUNT.cluster(), THROTTLE_ACTIVE_CLUSTER, THROTTLE_EVENTS_CLUSTER];
@@ -364,7 +364,7 @@ mod tests {
     use std::collections::HashSet;
 
     use super::*;
-    use crate::source::gpu::entity_kind::HIGHEST_FIELD;
+    use crate::source::gpu::fields::entity_kind::HIGHEST_FIELD;
 
     #[test]
     fn names_ids_and_help_are_each_a_metrics_own() {

@@ -1,59 +1,41 @@
 //! NVIDIA GPUs, through DCGM or NVML.
 //!
-//! ```text
-//! a fetch -> demand -> schedule -> session
-//! backend, local -> sampling -> accumulate, loads, processes, xids, events -> Published -> a fetch
-//! ```
-//!
-//! All but the fetches happen on the worker's thread, which only exists on nodes with a driver.
+//! The `worker` thread keeps a `session` with one `backend`. The session reads in rounds, whose
+//! times the `schedule` takes from the clients' fetches. `readings` turns each round's samples into
+//! values, and publishes them for fetches to copy. The thread only exists on nodes with a driver.
 
-pub mod accounted;
-mod accumulate;
 mod backend;
 mod check;
-mod demand;
-mod driver;
-mod entity_kind;
-mod events;
+mod devices;
 pub mod exporter;
 mod fields;
-mod handover;
-mod health;
-pub mod inventory;
-mod kernel_log;
-mod labels;
+pub mod for_jobs;
 mod list;
-mod loads;
-mod local;
 mod metrics;
-mod processes;
-mod reason;
-mod round;
-mod sampling;
+mod profiling;
+mod readings;
 mod schedule;
+mod selection;
 mod session;
 mod settings;
-mod stall;
-mod subsystems;
-mod suspend;
-mod totals;
-mod unsupported;
 mod worker;
-mod xids;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 pub use check::check;
-use demand::Demand;
-pub use driver::capabilities;
-pub use entity_kind::EntityKind;
+use devices::driver;
+pub use devices::driver::capabilities;
+#[cfg(fuzzing)]
+pub use devices::inventory;
 #[cfg(fuzzing)]
 pub use fields::counters_csv;
-use fields::selection::GpuConfig;
+pub use fields::entity_kind::EntityKind;
 pub use list::list;
 pub use metrics::fixed_metrics;
 use parking_lot::Mutex;
+use schedule::demand::Demand;
+use selection::GpuConfig;
 use session::GpuLinks;
 use settings::EngineChoice;
 pub use settings::Settings;
@@ -72,7 +54,7 @@ pub struct Gpu {
     context: Context,
     published: Published,
     demand: Arc<Demand>,
-    /// Never held together with the mutex in `published`.
+    /// This mutex is never held together with the one in `published`.
     control: Mutex<GpuControl>,
 }
 
@@ -82,7 +64,7 @@ struct GpuControl {
     /// Rises when the fields that are served by their ids change.
     metrics_revision: u64,
     worker: Option<GpuWorker>,
-    /// Why the worker has nothing to do, if so.
+    /// The source's health while the worker has nothing to do, as when the node has no driver.
     idle: Option<Health>,
     /// When to look for the driver again.
     probe_due: Option<Instant>,
@@ -94,9 +76,9 @@ impl Gpu {
         Self { published, context, demand: Arc::default(), control: Mutex::default() }
     }
 
-    /// As [`Source::read`], but it calls for no new readings.
+    /// Appends a metric's values as [`Source::read`] does, but does not count as a client's demand.
     pub fn read_published(&self, id: MetricId, fetch: &Fetch, out: &mut Values) {
-        // The worker may be stuck in a call, and not yet know of the lock.
+        // Profiling values are withheld here too, since a worker that is stuck cannot withdraw them.
         if metrics::is_released(id) && !self.context.gpu_gate.is_open() {
             return;
         }
@@ -206,7 +188,7 @@ impl Source for Gpu {
         if is_probe_due && let Some(config) = self.config() {
             self.apply(config);
         }
-        // Only so that a worker that gets stuck is logged. It wakes us itself when it recovers.
+        // This timer only serves to log a stuck worker. A worker that recovers wakes the agent itself.
         let fresh_until = self.published.fresh_until().filter(|&limit| limit > now);
         let stuck_check = fresh_until.map(|limit| limit.max(now + STUCK_RECHECK));
         self.control.lock().probe_due.or(stuck_check)

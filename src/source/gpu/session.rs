@@ -1,29 +1,31 @@
-//! One connection's work: discovery, rounds and health, each when it is due.
+//! One connection's work: discovery, rounds of readings and health checks, each when it is due.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::backend::connect::Connected;
-use super::backend::{Backend, BackendError, FieldSample, Result, stamp_now};
-use super::demand::Demand;
-use super::driver;
-use super::entity_kind::EntityKind;
-use super::fields::SampleRate;
+use super::backend::local::LocalGpus;
+use super::backend::silence::SilenceCheck;
+use super::backend::{Backend, BackendError, FieldSample, Result, uncached};
+use super::devices::driver;
+use super::devices::inventory::{Entity, GpuInventory, GpuPresence, readable};
+use super::fields::entity_kind::EntityKind;
 use super::fields::id::DCGM_FI_DEV_XID_ERROR;
-use super::fields::selection::GpuConfig;
-use super::handover::{GateEffect, Handover};
-use super::health;
-use super::inventory::{Entity, GpuInventory, GpuPresence, readable};
-use super::kernel_log::KernelLog;
-use super::labels::FieldLabels;
-use super::local::LocalGpus;
+use super::fields::round::Round;
+use super::fields::{self, DcgmField, SampleRate};
 use super::metrics;
-use super::round::Round;
+use super::profiling::handover::{GateEffect, Handover};
+use super::readings::field_values::Moment;
+use super::readings::labels::FieldLabels;
+use super::readings::unsupported::UnsupportedFields;
+use super::readings::xids::{XidNews, XidReader};
+use super::readings::{Readings, health, reason};
+use super::schedule::demand::Demand;
 use super::schedule::{DueRound, Schedule};
+use super::selection::GpuConfig;
 use super::settings::EngineChoice;
-use super::totals::GpuTotals;
-use super::unsupported::UnsupportedFields;
 use crate::metric::Values;
+use crate::source::snapshot::Snapshot;
 use crate::source::{Context, Note, Publication, Published};
 
 /// What the source and its worker both use.
@@ -34,31 +36,27 @@ pub struct GpuLinks {
     pub demand: Arc<Demand>,
 }
 
-/// Its rounds are in `sampling.rs`, and its health in `reason.rs`.
 pub struct GpuSession {
-    /// Before `handover`, so that our watches are gone by the time that its permit is.
-    pub backend: Box<dyn Backend>,
-    pub handover: Handover,
-    /// What `auto` turned out to mean, or else what the config says.
-    pub engine: EngineChoice,
+    /// This is declared before `handover`, so that it is dropped first: the watches must be gone
+    /// before the permit to profile is given up.
+    backend: Box<dyn Backend>,
+    handover: Handover,
+    local: LocalGpus,
+    engine: EngineChoice,
+    /// Whether the engine's GPUs are this node's.
     is_local: bool,
-    pub local: LocalGpus,
-    pub kernel_log: Option<KernelLog>,
-    pub links: GpuLinks,
-    pub config: Arc<GpuConfig>,
-    pub inventory: GpuInventory,
-    pub connection_notes: Vec<Note>,
-    pub watch_notes: Vec<Note>,
-    pub samples: Vec<FieldSample>,
-    pub unsupported: UnsupportedFields,
-    pub labels: FieldLabels,
-    pub schedule: Schedule,
-    /// XIDs from before then have been counted, or are older than the agent.
-    pub xids_since: Instant,
-    pub xids_since_stamp: i64,
-    /// Whether this is [`BackendError::EngineGaveUp`], and when to ask again.
-    pub has_given_up: bool,
-    pub silence_check_due: Instant,
+    links: GpuLinks,
+    config: Arc<GpuConfig>,
+    inventory: GpuInventory,
+    connection_notes: Vec<Note>,
+    watch_notes: Vec<Note>,
+    /// The samples of the current round. The buffer is reused.
+    samples: Vec<FieldSample>,
+    xids: XidReader,
+    silence: SilenceCheck,
+    unsupported: UnsupportedFields,
+    labels: FieldLabels,
+    schedule: Schedule,
     discovery_due: Instant,
     health_due: Instant,
 }
@@ -68,7 +66,7 @@ impl GpuSession {
         connected: Connected,
         config: &Arc<GpuConfig>,
         links: &GpuLinks,
-        totals: &GpuTotals,
+        readings: &Readings,
     ) -> Self {
         let Connected { backend, engine, is_local, nvml, mut notes, .. } = connected;
         let GpuConfig { settings, selection } = &**config;
@@ -79,98 +77,110 @@ impl GpuSession {
         Self {
             backend,
             handover: Handover::new(links.context.gpu_gate.clone(), settings.interval),
+            local: LocalGpus::new(nvml),
             engine,
             is_local,
-            local: LocalGpus::new(nvml),
-            kernel_log: reads_log.then(|| KernelLog::open(&links.context.sysroot)).flatten(),
             links: links.clone(),
             config: config.clone(),
             inventory: GpuInventory::default(),
             connection_notes: notes,
             watch_notes: Vec::new(),
             samples: Vec::new(),
+            xids: XidReader::new(&readings.xids, reads_log.then_some(&links.context.sysroot)),
+            silence: SilenceCheck::new(settings.interval, now),
             unsupported: UnsupportedFields::default(),
             labels: FieldLabels::default(),
             schedule: Schedule::new(settings.interval, now),
-            xids_since: totals.xids_read,
-            xids_since_stamp: stamp_now() - totals.xids_read.elapsed().as_micros() as i64,
-            has_given_up: false,
-            silence_check_due: now,
             discovery_due: now,
             health_due: now,
         }
     }
 
-    /// Does what is due, and gives when to be called again. The gate is looked at between calls.
-    pub fn step(&mut self, totals: &mut GpuTotals) -> Result<Instant> {
+    /// What `auto` turned out to mean, or else the engine that the config names.
+    pub fn engine(&self) -> &EngineChoice {
+        &self.engine
+    }
+
+    /// Does what is due, and gives when to be called again. Any call to the backend may be slow, so
+    /// the gate is checked again after each part of the work.
+    pub fn step(&mut self, readings: &mut Readings) -> Result<Instant> {
         let interval = self.config.settings.interval;
         if !self.inventory.entities.is_empty() {
-            self.follow_gate(totals)?;
+            self.follow_gate(readings)?;
         }
         let now = Instant::now();
-        let mut has_news = true;
+        let mut notes_may_have_changed = true;
         if let Some(mut due) = self.schedule.take(&self.links.demand, now) {
-            if self.is_discovery_due(&due, now) || self.backend.needs_discovery()? {
+            if self.is_discovery_due(due.round, now) || self.backend.needs_discovery()? {
                 self.discovery_due = now + interval.discovery();
-                if self.discover(totals)? {
+                if self.discover(readings)? {
                     due.round = Round::All;
                 }
-                self.follow_gate(totals)?;
+                self.follow_gate(readings)?;
             }
-            // NVML's gauges change no note, and are most of the agent's wake-ups.
-            has_news = due.round > Round::Gauges || self.engine != EngineChoice::Nvml;
+            // Without a cache, most wake-ups only read a few gauges, which change no note.
+            notes_may_have_changed = due.round > Round::Gauges || self.backend.costs().has_cache;
             self.schedule.note(due.round, now);
-            self.run_round(&due, totals)?;
-            if self.has_given_up && self.local.has_working_gpu() {
+            self.run_round(&due, readings)?;
+            if self.silence.has_given_up() && self.local.has_working_gpu() {
                 return Err(BackendError::EngineGaveUp);
             }
-            self.follow_gate(totals)?;
+            self.follow_gate(readings)?;
             if now >= self.health_due {
                 self.health_due = now + interval.slow();
                 self.check_health()?;
             }
         }
-        if has_news {
-            self.report(totals);
+        if notes_may_have_changed {
+            self.publish_reason(readings);
         }
         let due = self.schedule.due();
         Ok(self.links.demand.sleep_until(self.handover.due.map_or(due, |other| other.min(due))))
     }
 
-    pub fn follow_gate(&mut self, totals: &mut GpuTotals) -> Result<()> {
+    /// Stops or starts profiling if a user has taken or released the lock.
+    pub fn follow_gate(&mut self, readings: &mut Readings) -> Result<()> {
         if self.handover.must_release() {
-            self.record_last_profiling(totals);
+            self.record_last_profiling(readings);
         }
         let effect = self.handover.follow_gate(&mut *self.backend, &self.inventory.entities)?;
         if effect != GateEffect::Unchanged {
             let profiled = metrics::PROFILED_KINDS.map(metrics::profiled_time);
             let is_affected = |metric| metrics::is_released(metric) || profiled.contains(&metric);
             self.links.published.update(|publication| {
-                totals.accumulator.interrupt(is_affected, &mut publication.snapshot)
+                readings.values.interrupt(is_affected, &mut publication.snapshot)
             });
         }
         if effect == GateEffect::Started {
-            // GPM has taken a sample, and its first values cover the time until the next.
-            let is_gpm = self.engine == EngineChoice::Nvml;
-            totals.accumulator.profiled_from = is_gpm.then(|| self.backend.stamp());
+            let has_sample = self.backend.costs().samples_at_profiling_start;
+            readings.values.profiled_from = has_sample.then(|| self.backend.stamp());
             let wait = self.config.settings.interval.profiling().min(Duration::from_secs(1));
             self.schedule.want_totals(Instant::now() + wait);
         }
         Ok(())
     }
 
-    /// Through NVML it takes some fifty calls for each GPU, and a lost one shows in its readings.
-    fn is_discovery_due(&self, due: &DueRound, now: Instant) -> bool {
+    /// Takes one more profiling sample, so that the profiling counters reach to the hand-over.
+    fn record_last_profiling(&mut self, readings: &mut Readings) {
+        self.samples.clear();
+        self.backend.read_last_profiling(&self.inventory.entities, &mut self.samples);
+        let at = Moment { now: Instant::now(), stamp: self.backend.stamp() };
+        let published = &self.links.published;
+        published.update(|publication| self.record(at, readings, &mut publication.snapshot));
+    }
+
+    /// A costly discovery waits for a whole round, unless some GPU is unreadable and may be back.
+    fn is_discovery_due(&self, round: Round, now: Instant) -> bool {
         now >= self.discovery_due
-            && (self.engine != EngineChoice::Nvml
-                || due.round == Round::All
+            && (!self.backend.costs().is_discovery_costly
+                || round == Round::All
                 || !self.inventory.entities.iter().all(Entity::is_readable))
     }
 
-    /// Gives whether anything has changed.
-    fn discover(&mut self, totals: &mut GpuTotals) -> Result<bool> {
+    /// Brings the inventory and the watches up to date. Gives whether any entity has changed.
+    fn discover(&mut self, readings: &mut Readings) -> Result<bool> {
         let mut inventory = self.backend.discover()?;
-        inventory.recognise_lost(&mut totals.known_gpus);
+        inventory.recognise_lost(&mut readings.known_gpus);
         let sysroot = &self.links.context.sysroot;
         inventory.note_availability(|address, presence| match presence {
             _ if !self.is_local => presence,
@@ -187,41 +197,32 @@ impl GpuSession {
         let has_changed = inventory.entities != self.inventory.entities;
         self.inventory = inventory;
         if has_changed {
-            self.watch(totals)?;
+            self.watch(readings)?;
         }
-        self.publish_inventory(has_changed, totals);
+        self.publish_inventory(has_changed, readings);
         Ok(has_changed)
     }
 
-    fn watch(&mut self, totals: &mut GpuTotals) -> Result<()> {
+    fn watch(&mut self, readings: &mut Readings) -> Result<()> {
         let entities = &self.inventory.entities;
         self.watch_notes = self.backend.watch(entities)?;
         self.handover.restart();
         self.local.pair(entities);
-        let is_listed = |(index, _): &(usize, _)| {
-            self.config.settings.processes && self.local.device(*index).is_some()
-        };
-        let listed = || readable(entities, EntityKind::Gpu).filter(is_listed);
-        totals.processes.keep_only(|id| listed().any(|(_, gpu)| gpu.instance.id == id));
+        let is_paired = |id| self.local.paired(entities).any(|(_, gpu, _)| gpu.instance.id == id);
+        readings.processes.keep_only(|id| self.config.settings.processes && is_paired(id));
         self.unsupported = UnsupportedFields::default();
         self.labels = FieldLabels::default();
         self.health_due = Instant::now();
         Ok(())
     }
 
-    fn publish_inventory(&self, has_changed: bool, totals: &mut GpuTotals) {
+    fn publish_inventory(&self, has_changed: bool, readings: &mut Readings) {
         let entities = &self.inventory.entities;
         let expires = Some(Instant::now() + self.config.settings.interval.on_demand_lifetime());
         let version = self.backend.version();
         self.links.published.update(|Publication { snapshot, .. }| {
             if has_changed {
-                totals.accumulator.interrupt(|_| true, snapshot);
-                snapshot.retain(|_, _| false);
-                totals.accumulator.serve_time_counters(entities, snapshot);
-                for gpu in entities.iter().filter(|entity| entity.kind == EntityKind::Gpu) {
-                    let id = gpu.instance.id;
-                    totals.loads.entry(id).or_default().publish_enabled(id, snapshot);
-                }
+                readings.restart(entities, snapshot);
                 self.labels.publish_instances(entities, &self.config.selection, snapshot);
             }
             for (metric, instance, value) in &self.inventory.facts {
@@ -233,25 +234,185 @@ impl GpuSession {
             if !version.is_empty() {
                 snapshot.put(metrics::ENGINE_VERSION, Values::SINGULAR, version, None);
             }
-            snapshot.put(metrics::CONNECTIONS, Values::SINGULAR, totals.connections, None);
+            snapshot.put(metrics::CONNECTIONS, Values::SINGULAR, readings.connections, None);
         });
+    }
+
+    /// Makes all of a round's calls first, and then publishes their results at once.
+    fn run_round(&mut self, due: &DueRound, readings: &mut Readings) -> Result<()> {
+        let began = Instant::now();
+        let xid_news = self.read_samples(due.round, began, readings)?;
+        let has_listed = self.read_loads_and_processes(due, began, readings);
+        let at = Moment { now: Instant::now(), stamp: self.backend.stamp() };
+        self.handover.filter_samples(&mut self.samples, &self.inventory.entities, at.now);
+
+        // Jobs are charged by their processes, so a change of those waits for a round of totals.
+        let have_changed = readings.processes.have_changed();
+        let must_wait = have_changed && due.round < Round::Totals;
+        if must_wait {
+            self.schedule.want_totals(at.now);
+        }
+        let interval = self.config.settings.interval;
+        let published = self.links.published.clone();
+        published.update(|Publication { snapshot, fresh_until, .. }| {
+            self.record(at, readings, snapshot);
+            let entities = &self.inventory.entities;
+            readings.publish_gpus(entities, &self.config, due.round, xid_news, at.now, snapshot);
+            if (has_listed || have_changed) && !must_wait {
+                readings.processes.publish(at.now + interval.on_demand_lifetime(), snapshot);
+            }
+            readings.count_round(at.now - began, snapshot);
+            self.unsupported.update(&self.samples, entities, snapshot);
+            self.publish_labels(at.now, readings, snapshot);
+            *fresh_until = Some(at.now + interval.lifetime(SampleRate::Fast));
+        });
+        self.links.demand.note_round(due.round, began, readings.loads.lag());
+        Ok(())
+    }
+
+    /// Fills `samples` with the round's fields, and counts the new XIDs.
+    fn read_samples(
+        &mut self,
+        round: Round,
+        began: Instant,
+        readings: &mut Readings,
+    ) -> Result<XidNews> {
+        let Self { backend, samples, local, config, schedule, .. } = self;
+        let entities = &self.inventory.entities;
+        samples.clear();
+        backend.read(entities, round, samples)?;
+        self.silence.inspect(&mut **backend, samples, entities, began)?;
+        if backend.costs().has_cache {
+            uncached::replace_samples(
+                &mut **backend,
+                local,
+                &config.selection,
+                entities,
+                round,
+                schedule.is_jittered,
+                samples,
+            )?;
+        }
+        let interval = config.settings.interval;
+        self.xids.read(&mut **backend, entities, interval, &mut readings.xids, samples)
+    }
+
+    /// Gives whether any GPU's processes were listed.
+    fn read_loads_and_processes(
+        &mut self,
+        due: &DueRound,
+        began: Instant,
+        readings: &mut Readings,
+    ) -> bool {
+        let Readings { loads, processes, values, .. } = readings;
+        let entities = &self.inventory.entities;
+        let settings = &self.config.settings;
+        loads.observe(&self.samples, entities, due.is_tick);
+        let has_listed = settings.processes
+            && processes.list_where_due(
+                self.local.paired(entities),
+                due.round,
+                &self.samples,
+                values,
+                self.links.demand.has_jobs(),
+                &self.links.context.sysroot,
+            );
+        if due.round >= Round::Loads {
+            self.schedule.ring_period = loads.integrate(
+                entities,
+                &self.local,
+                settings.interval,
+                began,
+                |gpu, device, span| {
+                    if settings.processes { processes.attribute(gpu, device, span) } else { None }
+                },
+            );
+        }
+        has_listed
+    }
+
+    /// Serves the values of the fields in `samples`.
+    fn record(&self, at: Moment, readings: &mut Readings, snapshot: &mut Snapshot) {
+        let GpuConfig { settings, selection } = &*self.config;
+        let lifetime = |field: &DcgmField| {
+            if uncached::is_read_on_demand(&*self.backend, field) {
+                settings.interval.on_demand_lifetime()
+            } else {
+                settings.interval.lifetime(field.rate)
+            }
+        };
+        let entities = &self.inventory.entities;
+        readings.values.record(&self.samples, entities, selection, lifetime, at, snapshot);
+    }
+
+    fn publish_labels(&mut self, now: Instant, readings: &Readings, snapshot: &mut Snapshot) {
+        let entities = &self.inventory.entities;
+        let selection = &self.config.selection;
+        self.labels.update(&readings.values, entities, selection, now, snapshot);
+        let sampled = readings.loads.sampled_gpus(entities);
+        self.schedule.is_jittered = !sampled.is_empty();
+        if self.labels.set_sampled(sampled) {
+            self.labels.publish_instances(entities, selection, snapshot);
+        }
     }
 
     fn check_health(&mut self) -> Result<()> {
         let incidents = self.backend.incidents(&self.inventory.entities)?;
-        let cost = self.backend.cost()?;
+        let usage = self.backend.engine_usage()?;
         let expires = Instant::now() + self.config.settings.interval.lifetime(SampleRate::Slow);
         self.links.published.update(|Publication { snapshot, .. }| {
             if let Some(incidents) = incidents {
                 health::publish(&incidents, &self.inventory.entities, expires, snapshot);
             }
-            if let Some(bytes) = cost.memory_bytes {
+            if let Some(bytes) = usage.memory_bytes {
                 snapshot.put(metrics::ENGINE_MEMORY, Values::SINGULAR, bytes, Some(expires));
             }
-            if let Some(percent) = cost.cpu_percent {
+            if let Some(percent) = usage.cpu_percent {
                 snapshot.put(metrics::ENGINE_CPU, Values::SINGULAR, percent, Some(expires));
             }
         });
         Ok(())
+    }
+
+    fn publish_reason(&self, readings: &Readings) {
+        let notes = self.notes(readings);
+        let engine = format!("{} {}", self.engine, self.backend.version());
+        let health = reason::health(&self.inventory.entities, engine.trim_end(), &notes);
+        self.links.published.update(|publication| {
+            reason::publish_skipped(&notes, &mut publication.snapshot);
+            publication.health = health;
+        });
+    }
+
+    /// Everything that is wrong, or that is not being collected.
+    fn notes(&self, readings: &Readings) -> Vec<Note> {
+        if self.silence.has_given_up() {
+            return vec![Note::fault(BackendError::EngineGaveUp.to_string())];
+        }
+        let unread = self.inventory.entities.iter().filter_map(|gpu| {
+            let text = format!("{} {}", gpu.instance.name, gpu.presence.description()?);
+            Some(Note { text, is_fault: gpu.presence == GpuPresence::Lost })
+        });
+        let mut notes: Vec<Note> = unread.chain(self.handover.fault()).collect();
+        let lists = [&self.handover.notes, &self.connection_notes, &self.watch_notes];
+        notes.extend(lists.into_iter().flatten().cloned().chain(self.backend.notes()));
+
+        let unlisted = readings.processes.error().map(|error| error.to_string());
+        let obstacle = self.local.obstacle();
+        if let Some(cause) = obstacle.or(unlisted.as_deref())
+            && self.config.settings.processes
+        {
+            notes.push(Note::remark(format!("no processes: {cause}")));
+        }
+        if self.schedule.is_jittered {
+            let cause = obstacle.unwrap_or("the driver keeps no record of it");
+            notes.push(Note::remark(format!("busy time is sampled: {cause}")));
+        }
+        let misread = self.backend.misread_fields();
+        if obstacle.is_some() && !misread.is_empty() {
+            let names = Vec::from_iter(misread.iter().copied().map(fields::describe)).join(", ");
+            notes.push(Note::remark(format!("left out, since DCGM may misread them: {names}")));
+        }
+        notes
     }
 }

@@ -189,22 +189,24 @@ impl TryFrom<String> for Program {
 pub struct Interval(pub Duration);
 
 impl Interval {
-    /// For fields that seldom change, and for health.
+    /// The period of the fields that seldom change, and of health checks.
     pub fn slow(self) -> Duration {
         self.times(30)
     }
 
-    /// For noticing lost GPUs, new MIG instances and changed links.
+    /// The period of the search for lost GPUs, new MIG instances and changed links.
     pub fn discovery(self) -> Duration {
         self.times(10)
     }
 
-    /// The longest time between rounds of loads: five a minute, within a ring of 14 s.
+    /// The longest time between rounds of loads. The driver's ring holds 14 s, and 12.3 s makes
+    /// five rounds in a logger's minute.
     pub fn loads(self) -> Duration {
         self.0.min(Duration::from_secs(1)).mul_f64(12.3)
     }
 
-    /// Everything is read after so long, even if no client asks. A logger's minute is shorter.
+    /// The time after which everything is read although no client has asked. It is a little over a
+    /// minute, so that it adds no round to those of a logger.
     pub fn unattended(self) -> Duration {
         self.times(65)
     }
@@ -214,12 +216,14 @@ impl Interval {
         self.0.min(Duration::from_secs(1)) / 2
     }
 
-    /// The least time between clients' rounds: short enough to keep step with one at the interval.
+    /// The least time between two rounds that clients ask for. It is a little under the interval,
+    /// so that rounds keep step with a client that fetches once in every interval.
     pub fn nearly(self) -> Duration {
         self.0 - self.read_ahead() / 5
     }
 
-    /// GPM gives zeros, and no error, for samples that are not more than 100 ms apart.
+    /// The period of the profiling fields. GPM gives zeros, and no error, for samples that are not
+    /// more than 100 ms apart.
     pub fn profiling(self) -> Duration {
         self.0.max(GPM_LEAST_GAP)
     }
@@ -242,7 +246,8 @@ impl Interval {
         }
     }
 
-    /// For how long a reading is good: the engine's period and ours may just miss each other.
+    /// For how long a reading is good. That is over two periods, because the engine may sample just
+    /// after the agent has read its cache.
     pub fn lifetime(self, rate: SampleRate) -> Duration {
         2 * self.period(rate) + self.0 + Duration::from_secs(2)
     }

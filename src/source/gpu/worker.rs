@@ -7,13 +7,13 @@ use std::time::{Duration, Instant};
 use super::backend::BackendError;
 use super::backend::connect::{connect, connect_to_nvml, running_engines};
 use super::backend::dcgm::peer::{self, EnginePeer};
-use super::fields::selection::GpuConfig;
+use super::devices::suspend::SuspendWatch;
 use super::metrics;
+use super::readings::Readings;
+use super::readings::reason;
+use super::selection::GpuConfig;
 use super::session::{GpuLinks, GpuSession};
 use super::settings::{EngineChoice, Settings};
-use super::suspend::SuspendWatch;
-use super::totals::GpuTotals;
-use super::unsupported;
 use crate::metric::MetricId;
 use crate::os::backoff::Backoff;
 use crate::source::{Health, Inbox, Note, State, Worker};
@@ -26,7 +26,7 @@ pub const START_LIMIT: Duration = Duration::from_secs(150);
 const GIVEN_UP_RETRY: Duration = Duration::from_secs(3600);
 const SUSPENDED: &str = "the GPU is idle, and is not read so that it can suspend";
 
-/// It is idle while it has no config.
+/// The worker thread, which is idle while its config is `None`.
 pub type GpuWorker = Worker<Option<Arc<GpuConfig>>>;
 
 pub fn spawn(links: GpuLinks) -> io::Result<GpuWorker> {
@@ -58,17 +58,18 @@ fn peer_of(engine: &EngineChoice) -> Option<EnginePeer> {
 
 struct SessionLoop {
     links: GpuLinks,
-    totals: GpuTotals,
+    readings: Readings,
     session: Option<GpuSession>,
     connected_at: Instant,
     retry_due: Instant,
     retries: Backoff,
     /// When to look again for a running engine to join.
     search_due: Instant,
-    /// The running engines that the session's own was preferred to.
+    /// The engines that were running when the session began, and that could not be joined.
     skipped_engines: Vec<EnginePeer>,
     given_up: Option<GivenUpEngine>,
-    /// `None` until it is needed, and where the config names an engine that runs in any case.
+    /// This is made when it is first needed. It stays `None` if the config names a running engine,
+    /// which keeps the GPUs awake in any case.
     suspend: Option<SuspendWatch>,
 }
 
@@ -77,7 +78,7 @@ impl SessionLoop {
         let now = Instant::now();
         Self {
             links,
-            totals: GpuTotals::new(),
+            readings: Readings::new(),
             session: None,
             connected_at: now,
             retry_due: now,
@@ -123,15 +124,15 @@ impl SessionLoop {
         if self.session.is_none() && Instant::now() >= self.retry_due {
             self.connect(config);
         }
-        match self.session.as_mut().map(|session| session.step(&mut self.totals)) {
+        match self.session.as_mut().map(|session| session.step(&mut self.readings)) {
             Some(Ok(due)) => return due,
             Some(Err(BackendError::EngineGaveUp)) => {
-                self.given_up = self.session.as_ref().map(|old| GivenUpEngine::new(&old.engine));
+                self.given_up = self.session.as_ref().map(|old| GivenUpEngine::new(old.engine()));
                 self.start_over();
             }
             Some(Err(BackendError::Reattached)) => self.start_over(),
             Some(Err(failure)) => {
-                // Only a connection that lasted ends the back-off.
+                // A connection that fails again soon does not reset the back-off.
                 if self.connected_at.elapsed() > interval.times(60) {
                     self.retries.reset();
                 }
@@ -155,9 +156,10 @@ impl SessionLoop {
                     let cause = BackendError::EngineGaveUp;
                     connected.notes.push(Note::fault(format!("{cause}, so NVML is read instead")));
                 }
-                self.totals.connections += 1;
+                self.readings.connections += 1;
                 self.skipped_engines = std::mem::take(&mut connected.skipped_engines);
-                self.session = Some(GpuSession::new(connected, config, &self.links, &self.totals));
+                self.session =
+                    Some(GpuSession::new(connected, config, &self.links, &self.readings));
                 self.connected_at = Instant::now();
                 self.search_due = self.connected_at + config.settings.interval.discovery();
             }
@@ -169,7 +171,7 @@ impl SessionLoop {
     /// the profiling hardware.
     fn has_other_engine(&self, settings: &Settings) -> bool {
         self.session.as_ref().is_some_and(|session| {
-            matches!(session.engine, EngineChoice::Spawn | EngineChoice::Embedded)
+            matches!(session.engine(), EngineChoice::Spawn | EngineChoice::Embedded)
                 && running_engines(settings).iter().any(|peer| !self.skipped_engines.contains(peer))
         })
     }
@@ -179,17 +181,17 @@ impl SessionLoop {
         !matches!(settings.engine, EngineChoice::Running(_))
             && (self.suspend.get_or_insert_with(|| SuspendWatch::new(sysroot))).must_close_driver(
                 sysroot,
-                self.totals.last_busy,
+                self.readings.loads.last_busy(),
                 settings.interval,
             )
     }
 
     fn start_over(&mut self) {
-        // A lock may have only just ended, and we may not be back to end our pause.
+        // If a lock has just ended, the engine is resumed now, since no session may follow this one.
         if let Some(session) =
             self.session.as_mut().filter(|_| self.links.context.gpu_gate.is_open())
         {
-            let _ = session.follow_gate(&mut self.totals);
+            let _ = session.follow_gate(&mut self.readings);
         }
         self.disconnect();
         self.retry_due = Instant::now();
@@ -203,7 +205,7 @@ impl SessionLoop {
         };
         self.withdraw_values();
         self.links.published.update(|publication| {
-            unsupported::publish_skipped(&[], &mut publication.snapshot);
+            reason::publish_skipped(&[], &mut publication.snapshot);
             publication.health = Health::new(state, failure.to_string());
         });
         self.disconnect();
@@ -216,13 +218,14 @@ impl SessionLoop {
         self.session = None;
     }
 
-    /// Instances stay, with the counters that say for how long they have been measured.
+    /// Withdraws the GPUs' values. Their instances stay, and so do the counters that say for how
+    /// long they have been measured.
     fn withdraw_values(&mut self) {
         const KEPT: [MetricId; 4] =
             [metrics::CONNECTIONS, metrics::SAMPLES, metrics::READ_TIME, metrics::SKIPPED];
         self.links.published.update(|publication| {
             let is_withdrawn = |metric| !KEPT.contains(&metric);
-            self.totals.accumulator.interrupt(is_withdrawn, &mut publication.snapshot);
+            self.readings.values.interrupt(is_withdrawn, &mut publication.snapshot);
             publication.fresh_until = None;
         });
     }

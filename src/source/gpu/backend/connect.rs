@@ -7,7 +7,7 @@ use super::dcgm::{DcgmBackend, DcgmLibrary, EngineHost, peer};
 use super::nvml::{FieldNumbering, NvmlBackend};
 use super::{Backend, BackendError, Result};
 use crate::source::Note;
-use crate::source::gpu::fields::selection::GpuConfig;
+use crate::source::gpu::selection::GpuConfig;
 use crate::source::gpu::settings::{EngineChoice, Settings};
 use crate::source::nvml::{LoadError, Nvml};
 
@@ -17,11 +17,11 @@ pub struct Connected {
     pub engine: EngineChoice,
     /// Whether its GPUs are this node's.
     pub is_local: bool,
-    /// For what an engine cannot give. The error says why there is none.
+    /// This node's NVML, for what an engine cannot give. The error says why it is not open.
     pub nvml: std::result::Result<Nvml, String>,
     /// The engines that `auto` skipped because something is wrong with them.
     pub notes: Vec<Note>,
-    /// The running engines among those, as [`running_engines`] gives them.
+    /// The engines that were already running when this one was chosen, by [`running_engines`].
     pub skipped_engines: Vec<peer::EnginePeer>,
 }
 
@@ -80,7 +80,7 @@ pub fn connect(config: &GpuConfig, state_dir: Option<&Path>) -> Result<Connected
     })
 }
 
-/// For when an engine has given up.
+/// Connects to NVML whatever the config says, to stand in for an engine that has given up.
 pub fn connect_to_nvml(config: &GpuConfig) -> Result<Connected> {
     open(&EngineChoice::Nvml, config.settings.nvml_library(), config, None)
 }

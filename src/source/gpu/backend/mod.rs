@@ -2,14 +2,23 @@
 
 pub mod connect;
 pub mod dcgm;
+pub mod local;
 pub mod nvml;
+pub mod silence;
+pub mod uncached;
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use super::inventory::{Entity, GpuInventory};
-use super::round::Round;
+use super::devices::inventory::{Entity, GpuInventory};
+use super::fields::round::Round;
 use crate::metric::Value;
 use crate::source::Note;
+
+pub const FELL_OFF_BUS: u64 = 79;
+pub const GSP_TIMEOUT: u64 = 119;
+const GSP_ERROR: u64 = 120;
+/// The XIDs that are reported many times over: in the kernel log, and for each of a GPU's channels.
+pub const FATAL_XIDS: [u64; 3] = [FELL_OFF_BUS, GSP_TIMEOUT, GSP_ERROR];
 
 /// Why a session has to end, or could not begin.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -22,7 +31,7 @@ pub enum BackendError {
     /// The engine has stopped calling the driver, for all GPUs and for good.
     #[error("DCGM has stopped reading all GPUs, as it does after an XID 119")]
     EngineGaveUp,
-    /// The engine has taken up the driver again, which may be another one now.
+    /// The engine has attached to the driver again, which may have been upgraded meanwhile.
     #[error("DCGM has attached its GPUs again")]
     Reattached,
 }
@@ -41,7 +50,7 @@ pub struct FieldSample {
     /// An index in the list that was given to [`Backend::watch`].
     pub entity: usize,
     pub field: u16,
-    /// When it was taken, in microseconds of [`Backend::stamp`].
+    /// When the sample was taken, in microseconds of [`Backend::stamp`].
     pub stamp: i64,
     pub reading: FieldReading,
 }
@@ -51,13 +60,14 @@ pub struct Xid {
     pub entity: usize,
     pub code: u64,
     pub stamp: i64,
-    /// Whether the report named no code, so that one that does takes its place.
+    /// Whether the code is a guess, because the driver's event named none. A report that does name
+    /// a code is preferred.
     pub is_inferred: bool,
 }
 
 #[derive(Clone, Debug)]
 pub struct Incident {
-    /// `None` if it concerns the whole node.
+    /// An index in the inventory, or `None` if the incident concerns the whole node.
     pub entity: Option<usize>,
     /// One of DCGM's `DCGM_HEALTH_WATCH` bits.
     pub system: u32,
@@ -75,7 +85,7 @@ pub struct Profiling {
 }
 
 #[derive(Clone, Copy, Debug, Default)]
-pub struct EngineCost {
+pub struct EngineUsage {
     pub memory_bytes: Option<u64>,
     pub cpu_percent: Option<f64>,
 }
@@ -87,8 +97,24 @@ pub enum EnginePause {
     Skip,
 }
 
-/// Every method may block for as long as the driver likes.
+/// What a backend caches and what it finds costly, by which a session plans its rounds.
+#[derive(Clone, Copy)]
+pub struct Costs {
+    /// Whether an engine samples the GPUs by itself, so that a read only copies its cache. Without
+    /// a cache each field takes a call to the driver, and is read only in the rounds that need it.
+    pub has_cache: bool,
+    /// Whether discovery is so costly that it waits for a whole round. A lost GPU must then show
+    /// through [`Backend::needs_discovery`].
+    pub is_discovery_costly: bool,
+    /// Whether starting to profile takes a first sample, so that the first values that are read
+    /// cover the time since then.
+    pub samples_at_profiling_start: bool,
+}
+
+/// A source of GPU readings. Every method may block for as long as the driver likes.
 pub trait Backend {
+    fn costs(&self) -> Costs;
+
     fn version(&self) -> &str;
 
     fn discover(&mut self) -> Result<GpuInventory>;
@@ -99,13 +125,13 @@ pub trait Backend {
     /// Starts sampling all but the profiling fields of these entities, and stops all else.
     fn watch(&mut self, entities: &[Entity]) -> Result<Vec<Note>>;
 
-    /// Ends a pause of ours, and restarts the profiling fields.
+    /// Resumes an engine that the agent has paused, and watches the profiling fields afresh.
     fn start_profiling(&mut self, entities: &[Entity]) -> Result<Profiling>;
 
     /// Stops our profiling. Gives the cause if the hardware could not be released.
     fn stop_profiling(&mut self, pause: EnginePause) -> Result<Option<String>>;
 
-    /// Appends the latest values. What the round does not call for may be left out.
+    /// Appends the latest samples. Fields that belong to a larger round may be left out.
     fn read(
         &mut self,
         entities: &[Entity],
@@ -113,7 +139,8 @@ pub trait Backend {
         samples: &mut Vec<FieldSample>,
     ) -> Result<()>;
 
-    /// Appends the profiling values since the last round, if they can be had at any time.
+    /// Appends the profiling values for the time since the last round, if the backend can take a
+    /// sample on request.
     fn read_last_profiling(&mut self, _entities: &[Entity], _samples: &mut Vec<FieldSample>) {}
 
     /// Replaces the samples of these GPU fields with the driver's values of this moment.
@@ -121,36 +148,39 @@ pub trait Backend {
         Ok(())
     }
 
-    /// Selected fields that it would get wrong, and so does not read.
+    /// The selected fields that this backend would get wrong, and so does not read.
     fn misread_fields(&self) -> &[u16] {
         &[]
     }
 
-    /// Whether this is [`BackendError::EngineGaveUp`]. Asked only when no GPU has a value.
+    /// Whether the engine is in the state of [`BackendError::EngineGaveUp`]. It is asked only when
+    /// no GPU has a value.
     fn has_given_up(&mut self) -> Result<bool> {
         Ok(false)
     }
 
-    /// The clock of its samples.
+    /// The present time in microseconds, on the clock that stamps this backend's samples.
     fn stamp(&self) -> i64 {
         stamp_now()
     }
 
-    /// What it has found that it cannot read.
+    /// Notes on what the backend has turned out to be unable to read.
     fn notes(&self) -> Vec<Note> {
         Vec::new()
     }
 
-    /// The XID errors after `since` that it has not yet given. `None` if there is no way to know.
+    /// The XID errors after `since` that no earlier call has given. `None` if the backend has no
+    /// way to learn of XIDs.
     fn xids(&mut self, entities: &[Entity], since: i64) -> Result<Option<Vec<Xid>>>;
 
-    /// `None` if health is not being checked.
+    /// The current health incidents, or `None` if health is not being checked.
     fn incidents(&mut self, _entities: &[Entity]) -> Result<Option<Vec<Incident>>> {
         Ok(None)
     }
 
-    fn cost(&mut self) -> Result<EngineCost> {
-        Ok(EngineCost::default())
+    /// The memory and CPU time that the engine's process uses.
+    fn engine_usage(&mut self) -> Result<EngineUsage> {
+        Ok(EngineUsage::default())
     }
 }
 

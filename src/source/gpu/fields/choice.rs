@@ -6,7 +6,7 @@ use std::str::FromStr;
 use serde::Deserialize;
 use serde::de::{Deserializer, Error, Visitor};
 
-use crate::source::gpu::entity_kind::HIGHEST_FIELD;
+use super::entity_kind::HIGHEST_FIELD;
 use crate::source::gpu::fields::{self, FieldRow};
 use crate::text;
 

@@ -2,13 +2,14 @@
 
 pub mod choice;
 pub mod counters_csv;
+pub mod entity_kind;
 pub mod id;
-pub mod selection;
+pub mod round;
 mod units;
 
 use std::sync::LazyLock;
 
-use super::entity_kind::EntityKind;
+use entity_kind::EntityKind;
 use id::*;
 use units::FieldUnit;
 
@@ -16,17 +17,28 @@ const NAME_PREFIX: &str = "DCGM_FI_";
 /// DCGM numbers its profiling fields from 1001. This leaves room for those newer than the table.
 const LAST_PROFILING_ID: u16 = 1099;
 
+/// A value for each of a GPU's loads: kernels, memory, the encoder and the decoder.
+pub type ByLoad<T> = [T; 4];
+
+/// The fields that give the loads, in percent of the time.
+pub const LOAD_FIELDS: ByLoad<u16> = [
+    DCGM_FI_DEV_GPU_UTIL_RATIO,
+    DCGM_FI_DEV_MEM_COPY_UTIL,
+    DCGM_FI_DEV_ENC_UTIL,
+    DCGM_FI_DEV_DEC_UTIL,
+];
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SampleRate {
     /// At every interval.
     Fast,
     /// At the slow interval: it seldom changes, or is expensive to read.
     Slow,
-    /// As `Slow`, but DCGM never reads it more often than every 30 seconds.
+    /// At the slow interval, but DCGM never reads the field more often than every 30 seconds.
     Rare,
-    /// As `Slow`, and not expected to change at all.
+    /// At the slow interval, for a field that is not expected to change at all.
     Fixed,
-    /// The last of some event. It does not go stale.
+    /// The field holds the latest event of some kind, such as an XID, and so does not go stale.
     Event,
 }
 
@@ -37,7 +49,9 @@ pub struct DcgmField {
     pub metric: &'static str,
     pub unit: &'static FieldUnit,
     pub rate: SampleRate,
+    /// The name of the counter that accumulates this gauge, if it has one.
     pub total: Option<&'static str>,
+    /// How NVML gives the field, in the notation of `NvmlRoute`.
     pub nvml: &'static str,
     pub help: &'static str,
 }
@@ -46,7 +60,7 @@ pub struct DcgmField {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum FieldRow {
     Served(DcgmField),
-    /// The older way to ask for one link's value of `field`: of the GPU, by an id for each link.
+    /// One link's value of `field`. Older DCGM has an id for each link, which is asked of the GPU.
     OfLink {
         field: u16,
         link: u32,
@@ -177,7 +191,7 @@ impl DcgmField {
         !self.metric.is_empty()
     }
 
-    /// Whether it is asked of this kind's members. The node's own fields are asked of GPUs.
+    /// Whether the field is read from entities of this kind. Node-wide fields are read from GPUs.
     pub fn is_read_from(&self, kind: EntityKind) -> bool {
         self.kinds.contains(&kind) || kind == EntityKind::Gpu && self.kinds == [EntityKind::System]
     }
@@ -238,13 +252,12 @@ mod tests {
     }
 
     #[test]
+    #[ignore = "needs a dump of DCGM's field metadata, under HWPERF_TEST_DATA"]
     fn agrees_with_the_metadata_of_the_real_library() {
-        let Some(data) = std::env::var_os("HWPERF_TEST_DATA") else {
-            eprintln!("skipped: HWPERF_TEST_DATA is not set");
-            return;
-        };
+        let data = std::env::var_os("HWPERF_TEST_DATA").expect("HWPERF_TEST_DATA is not set");
         let text =
             std::fs::read_to_string(std::path::Path::new(&data).join("dcgm/fields.tsv")).unwrap();
+        assert!(text.lines().count() > 600);
         for line in text.lines().skip(1) {
             let columns: Vec<&str> = line.split('\t').collect();
             let id = columns[0].parse().unwrap();

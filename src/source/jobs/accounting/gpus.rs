@@ -11,7 +11,7 @@ use super::inputs::{GPU_INPUTS, Input, InputKind};
 use super::job::Job;
 use crate::metric::{MetricId, Values};
 use crate::source::Fetch;
-use crate::source::gpu::accounted::{PROCESS_COUNT, PROCESS_MEMORY};
+use crate::source::gpu::for_jobs::{PROCESS_COUNT, PROCESS_MEMORY};
 use crate::source::jobs::discovery::gpus::GpuUse;
 use crate::source::jobs::discovery::tracker::JobId;
 

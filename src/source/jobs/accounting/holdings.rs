@@ -7,7 +7,7 @@ use super::accounts::Accounts;
 use super::job::labelled;
 use crate::ids::{free_id, stable_hash};
 use crate::metric::Instance;
-use crate::source::gpu::accounted::{GPU_INSTANCE_LABEL, GPU_LABEL};
+use crate::source::gpu::for_jobs::{GPU_INSTANCE_LABEL, GPU_LABEL};
 
 impl Accounts {
     pub fn holdings(&self) -> Vec<Instance> {

@@ -4,7 +4,7 @@ use rustc_hash::FxHashMap;
 
 use crate::ids::{IdMap, Space};
 use crate::metric::{Metric, MetricId};
-use crate::source::gpu::accounted as gpu;
+use crate::source::gpu::for_jobs as gpu;
 use crate::source::jobs::metrics::{self, JOBS};
 use crate::source::perf;
 

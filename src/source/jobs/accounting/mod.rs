@@ -31,7 +31,7 @@ use crate::metric::{Indom, Instance, MetricId, Values};
 use crate::os::stopwatch::Stopwatch;
 use crate::os::thread;
 use crate::source::gpu::Gpu;
-use crate::source::gpu::accounted::PROCESS_MEMORY;
+use crate::source::gpu::for_jobs::PROCESS_MEMORY;
 use crate::source::perf::Perf;
 use crate::source::{Fetch, Source, State};
 use accounts::{Accounts, Shares};

@@ -9,7 +9,7 @@ use super::cgroup;
 use super::mapping::GpuAssignment;
 use super::tracker::{JobId, Tracker};
 use crate::metric::Instance;
-use crate::source::gpu::accounted::{GPU_INSTANCE_LABEL, GPU_LABEL, GPUS, PID_LABEL, PROCESSES};
+use crate::source::gpu::for_jobs::{GPU_INSTANCE_LABEL, GPU_LABEL, GPUS, PID_LABEL, PROCESSES};
 use crate::source::{Source, State};
 
 /// One of the GPUs that a job holds.

@@ -25,7 +25,8 @@ pub unsafe trait Versioned: Sized {
 pub struct RoomyAnswer([u64; RoomyAnswer::WORDS]);
 
 impl RoomyAnswer {
-    /// 40 times the largest. So much is always mapped afresh, and only what is written is resident.
+    /// The room is 40 times the largest known answer. The allocator maps so large a block afresh,
+    /// so only the pages that are written become resident.
     const WORDS: usize = (40 << 20) / 8;
     const GUARD: [u64; 8] = [0xa5a5_a5a5_a5a5_a5a5; 8];
 
@@ -78,7 +79,7 @@ versions! {
 pub const MAX_GPUS: usize = 32;
 pub const MAX_ENTITIES_V1: usize = 64;
 pub const MAX_ENTITIES: usize = 1024;
-/// The header says 128, which the engine refuses.
+/// The most fields in a group. DCGM's header says 128, but the engine refuses so many.
 pub const MAX_FIELDS: usize = 127;
 pub const MAX_PROFILING_FIELDS: usize = 64;
 

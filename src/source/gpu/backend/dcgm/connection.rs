@@ -10,9 +10,9 @@ use super::ffi::{self, Api, DcgmLibrary, ReadFrom};
 use super::spawn::OwnEngine;
 use crate::os::library::c_text;
 use crate::source::gpu::backend::{BackendError, FieldReading, Result};
-use crate::source::gpu::entity_kind::EntityKind;
+use crate::source::gpu::devices::inventory::Entity;
+use crate::source::gpu::fields::entity_kind::EntityKind;
 use crate::source::gpu::fields::id::*;
-use crate::source::gpu::inventory::Entity;
 use crate::source::gpu::settings::EngineAddress;
 
 const CONNECT_TIMEOUT_MS: u32 = 5000;
@@ -37,14 +37,14 @@ pub struct DcgmConnection {
     pub engine_version: String,
     /// The engine's major and minor version.
     pub release: (u32, u32),
-    /// The library's, which decides the layout of structures. Trying each in turn would not do:
-    /// some calls ignore the version word.
+    /// The library's major and minor version, which decide the layout of structures. Layouts cannot
+    /// be tried in turn, because some calls ignore the version word.
     pub library_release: (u32, u32),
     /// What a later library has answered in a layout that we do not know.
     pub unknown_layouts: RefCell<BTreeSet<&'static str>>,
     is_embedded: bool,
     buffer: Vec<DcgmFieldValue>,
-    /// Stopped after we have disconnected.
+    /// The engine that the agent has spawned, if any. It is stopped after the disconnection.
     pub own_engine: Option<OwnEngine>,
 }
 
@@ -132,7 +132,7 @@ impl DcgmConnection {
         let link = |owner: u32| {
             let device_shift = match self.release {
                 (..4, _) => 16,
-                // These made the link's number so wide that the device's no longer fits.
+                // DCGM 4.0 to 4.2 made the link's number so wide that the device's no longer fits.
                 (4, ..3) => return None,
                 _ => 24,
             };
@@ -214,7 +214,7 @@ pub fn integer(number: i64) -> FieldReading {
 pub fn decode(value: &DcgmFieldValue) -> FieldReading {
     let word = *value.bytes.first_chunk().unwrap_or(&[0; 8]);
     match (value.status, value.kind as u8) {
-        // For these two, DCGM overlooks NVML's "not supported" and passes on a zero.
+        // For these two fields, DCGM overlooks NVML's "not supported" and passes on a zero.
         (DCGM_ST_OK, _)
             if word == [0; 8]
                 && [DCGM_FI_DEV_MEMORY_TEMP_CELSIUS, DCGM_FI_DEV_BOARD_POWER_RAW_WATTS]

@@ -11,17 +11,19 @@ use super::ffi::{Error, ReadFrom};
 use crate::metric::Value;
 use crate::os::library::Len;
 use crate::source::gpu::backend::{FieldReading, Result};
-use crate::source::gpu::entity_kind::EntityKind;
+use crate::source::gpu::devices::inventory::{
+    GpuIdentity, GpuInventory, GpuPresence, PCIE_PATHS, readable,
+};
+use crate::source::gpu::fields::entity_kind::EntityKind;
 use crate::source::gpu::fields::id::*;
-use crate::source::gpu::fields::selection::Selection;
-use crate::source::gpu::inventory::{GpuIdentity, GpuInventory, GpuPresence, PCIE_PATHS, readable};
+use crate::source::gpu::selection::Selection;
 
 /// A GPU's CPUs, and for each other GPU the bits that describe the path to it.
 type GpuTopology = ([u64; 8], Vec<(u32, u64)>);
 /// A kind of device, its number, and the states of its links.
 type LinkStates = Vec<(EntityKind, u32, Vec<u32>)>;
 
-/// It keeps what is expensive to ask for and does not change.
+/// Finds an engine's entities, and remembers the answers that are costly and do not change.
 #[derive(Default)]
 pub struct DcgmDiscovery {
     /// The GPUs that the engine itself takes to be working.
@@ -85,7 +87,7 @@ impl DcgmDiscovery {
         Ok(!self.mig.is_empty() && hierarchy(connection)? != self.mig)
     }
 
-    /// After an XID 119 the engine still calls its GPUs working, but answers nothing about any.
+    /// Whether the engine calls its GPUs working and yet has no value for any, as after an XID 119.
     pub fn are_all_silent(&self, connection: &mut DcgmConnection) -> Result<bool> {
         let mut is_any_working = false;
         for &id in &self.working {
@@ -250,7 +252,7 @@ fn hierarchy(connection: &DcgmConnection) -> Result<Vec<MigEntry>> {
     Ok(outcome.map(|()| filled(&tree.entries, tree.count).to_vec()).unwrap_or_default())
 }
 
-/// The field is a count and then the ids, in words.
+/// Reads a GPU's vGPU ids from a field of 32-bit words, which has a count and then the ids.
 fn vgpus(connection: &mut DcgmConnection, gpu: u32) -> Result<Vec<u32>> {
     let entity = EntityPair { group: DCGM_FE_GPU, id: gpu };
     let values = non_fatal(connection.latest(

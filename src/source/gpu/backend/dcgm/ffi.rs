@@ -94,7 +94,7 @@ bind! { Api, Error, missing = DCGM_ST_FUNCTION_NOT_FOUND;
     disconnect = dcgmDisconnect(engine: usize);
     engine_version = dcgmHostengineVersionInfo(engine: usize, info: &mut VersionInfo);
 
-    // It is not told the length of the list, which is 32 so far.
+    // This call is not told the length of the list. No release so far writes more than 32 ids.
     gpus = dcgmGetAllDevices(engine: usize, ids: &mut [u32; MAX_ENTITIES], count: &mut Len<MAX_ENTITIES>);
     gpu_status = dcgmGetGpuStatus(engine: usize, gpu: u32, status: &mut u32);
     entities = dcgmGetEntityGroupEntities(engine: usize, group: u32, ids: &mut [u32; MAX_ENTITIES], count: &mut Len<MAX_ENTITIES>, flags: u32);

@@ -6,19 +6,19 @@ use super::abi::{self, EntityPair, HealthResponse, Versioned, filled};
 use super::connection::{DcgmConnection, non_fatal};
 use super::constants::{DCGM_FE_NONE, DCGM_HEALTH_RESULT_WARN};
 use super::ffi;
+use super::subsystems;
 use super::watches::WatchSet;
 use crate::os::library::c_text;
 use crate::source::gpu::backend::{Incident, Result};
-use crate::source::gpu::entity_kind::EntityKind;
+use crate::source::gpu::devices::inventory::Entity;
 use crate::source::gpu::fields::SampleRate;
-use crate::source::gpu::inventory::Entity;
+use crate::source::gpu::fields::entity_kind::EntityKind;
 use crate::source::gpu::settings::Interval;
-use crate::source::gpu::subsystems;
 
-/// The checks compare values that are a minute apart.
+/// For how long the engine keeps the checks' samples. The checks compare values a minute apart.
 const HISTORY: Duration = Duration::from_secs(120);
 
-/// Gives the group that is checked, unless there is no device.
+/// Starts the health checks. Gives the group that they cover, or `None` if there is no device.
 pub fn watch(
     connection: &DcgmConnection,
     watch_set: &mut WatchSet,

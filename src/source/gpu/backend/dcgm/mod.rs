@@ -9,6 +9,7 @@ mod health;
 pub mod peer;
 mod profiling;
 pub mod spawn;
+pub mod subsystems;
 mod watches;
 mod xids;
 
@@ -28,18 +29,18 @@ use xids::XidHistory;
 use crate::source::Note;
 use crate::source::gpu::backend::nvml::{DATA_LINK_ERRORS, FieldNumbering};
 use crate::source::gpu::backend::{
-    Backend, BackendError, EngineCost, EnginePause, FieldReading, FieldSample, Incident, Profiling,
-    Result, Xid, stamp_now,
+    Backend, BackendError, Costs, EnginePause, EngineUsage, FieldReading, FieldSample, Incident,
+    Profiling, Result, Xid, stamp_now,
 };
-use crate::source::gpu::entity_kind::EntityKind;
+use crate::source::gpu::devices::inventory::{Entity, GpuInventory, readable};
+use crate::source::gpu::fields::entity_kind::EntityKind;
 use crate::source::gpu::fields::id::*;
-use crate::source::gpu::fields::selection::{GpuConfig, Selection};
+use crate::source::gpu::fields::round::Round;
 use crate::source::gpu::fields::{self, DcgmField, FieldRow, SampleRate};
-use crate::source::gpu::inventory::{Entity, GpuInventory, readable};
-use crate::source::gpu::round::Round;
+use crate::source::gpu::selection::{GpuConfig, Selection};
 use crate::source::gpu::settings::{EngineAddress, Interval};
 
-/// XIDs are read from the history, which has to outlast a call that times out.
+/// For how long the engine keeps XIDs. None may be lost while a call to the engine times out.
 const EVENT_HISTORY: Duration = Duration::from_secs(180);
 
 pub enum EngineHost<'a> {
@@ -61,7 +62,7 @@ pub struct DcgmBackend {
     is_shared: bool,
     health_group: Option<usize>,
     xids: XidHistory,
-    /// As this node's NVML has shown it.
+    /// How the driver numbers its fields, if this node's NVML could be asked.
     pub driver_numbering: Option<FieldNumbering>,
     misread: Vec<u16>,
     /// When the watches began. The engine's cache still holds values from before.
@@ -121,7 +122,7 @@ impl DcgmBackend {
         WatchTiming { period: self.interval.period(rate), keep }
     }
 
-    /// Watches the plan's ordinary fields, and takes from it those that the engine refuses.
+    /// Watches the plan's fields, other than profiling. Those that the engine refuses leave the plan.
     fn watch_fields(&mut self) -> Result<Vec<Note>> {
         let mut notes = Vec::new();
         let timings = [SampleRate::Fast, SampleRate::Slow, SampleRate::Event]
@@ -154,7 +155,8 @@ impl DcgmBackend {
         Ok(notes)
     }
 
-    /// DCGM has the data link errors of link 0 alone, and does not follow the driver's field ids.
+    /// The selected fields that DCGM would get wrong. It has the data link errors of link 0 alone,
+    /// and it does not notice when a driver numbers its fields differently.
     fn find_misread(&mut self, entities: &[Entity]) -> Result<Vec<u16>> {
         let gpu =
             readable(entities, EntityKind::Gpu).find_map(|(_, gpu)| self.connection.pair(gpu));
@@ -174,7 +176,7 @@ impl DcgmBackend {
 fn watch_rate(id: u16) -> SampleRate {
     match id {
         DCGM_FI_DEV_XID_ERROR => SampleRate::Event,
-        // It costs the driver most of all, and is read past the cache.
+        // Energy is the driver's costliest field, and the rounds that need it bypass the cache.
         DCGM_FI_DEV_TOTAL_ENERGY_CONSUMPTION => SampleRate::Slow,
         _ if DcgmField::with_id(served_as(id)).rate == SampleRate::Fast => SampleRate::Fast,
         _ => SampleRate::Slow,
@@ -189,6 +191,10 @@ fn served_as(id: u16) -> u16 {
 }
 
 impl Backend for DcgmBackend {
+    fn costs(&self) -> Costs {
+        Costs { has_cache: true, is_discovery_costly: false, samples_at_profiling_start: false }
+    }
+
     fn version(&self) -> &str {
         &self.connection.engine_version
     }
@@ -290,7 +296,7 @@ impl Backend for DcgmBackend {
     }
 
     fn has_given_up(&mut self) -> Result<bool> {
-        // The engine also stores a blank over the XID that is to blame.
+        // An engine that gives up blanks its latest XID, so the one to blame is only in the history.
         self.xids.is_due = true;
         self.discovery.are_all_silent(&mut self.connection)
     }
@@ -310,12 +316,12 @@ impl Backend for DcgmBackend {
         health::check(&self.connection, group, entities)
     }
 
-    fn cost(&mut self) -> Result<EngineCost> {
+    fn engine_usage(&mut self) -> Result<EngineUsage> {
         let (api, engine) = (self.connection.api(), self.connection.engine);
         let (mut memory, mut cpu) = (abi::MemoryUsage::blank(), abi::CpuUsage::blank());
         let has_memory = non_fatal(api.memory_usage(engine, &mut memory, 0))?.is_ok();
         let has_cpu = non_fatal(api.cpu_usage(engine, &mut cpu, 0))?.is_ok();
-        Ok(EngineCost {
+        Ok(EngineUsage {
             memory_bytes: memory.bytes.try_into().ok().filter(|_| has_memory),
             cpu_percent: Some(cpu.total * 100.0)
                 .filter(|percent| has_cpu && (0.0..=100.0).contains(percent)),

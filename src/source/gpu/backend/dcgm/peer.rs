@@ -53,7 +53,7 @@ fn unix_listener(path: &Path) -> io::Result<Listener> {
     Ok((credentials.uid(), credentials.pid() as u64))
 }
 
-/// `None` for another host, whose users we cannot see.
+/// Finds who listens on a TCP address. Gives `None` for another host, whose users cannot be seen.
 fn tcp_listeners(host: &str, port: u16) -> io::Result<Option<Vec<Listener>>> {
     let mut addresses = (host.trim_matches(['[', ']']), port).to_socket_addrs()?;
     // Only an address of this host can be bound.

@@ -12,10 +12,10 @@ use super::watches::{ReadPlan, WatchSet, WatchTiming};
 use crate::os::trust;
 use crate::source::Note;
 use crate::source::gpu::backend::{EnginePause, Profiling, Result};
-use crate::source::gpu::entity_kind::EntityKind;
+use crate::source::gpu::devices::inventory::{Entity, readable};
 use crate::source::gpu::fields;
+use crate::source::gpu::fields::entity_kind::EntityKind;
 use crate::source::gpu::fields::id::DCGM_FI_PROF_NVLINK_L0_TX_BYTES;
-use crate::source::gpu::inventory::{Entity, readable};
 use crate::text;
 
 const MARKER: &str = "gpu-paused";
@@ -126,7 +126,8 @@ impl Profiler {
     ) -> Result<Option<String>> {
         self.unwatch(connection)?;
         if pause == EnginePause::Request {
-            // Noted first: if we die in between, resuming what is not paused does no harm.
+            // The pause is recorded before it is made. If the agent dies in between, the next one
+            // resumes an engine that is not paused, which does no harm.
             let was_ours = self.pause.is_ours();
             self.pause.set(true);
             if let Err(error) = non_fatal(connection.api().pause(connection.engine))? {

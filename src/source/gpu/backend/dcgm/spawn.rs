@@ -86,7 +86,8 @@ impl Drop for OwnEngine {
     }
 }
 
-/// In the state directory if possible, where the next agent clears up after one that was killed.
+/// Makes the engine's directory, under the state directory if possible. There the next agent clears
+/// up after one that was killed.
 fn private_directory(state_dir: Option<&Path>) -> std::io::Result<PathBuf> {
     let in_state = state_dir.map(|dir| dir.join("engine")).filter(|directory| {
         let is_short =

@@ -13,10 +13,10 @@ use super::constants::*;
 use super::ffi::{self, Error, ReadFrom};
 use crate::os::library::Len;
 use crate::source::gpu::backend::{FieldSample, Result, stamp_now};
-use crate::source::gpu::entity_kind::EntityKind;
+use crate::source::gpu::devices::inventory::{Entity, readable};
 use crate::source::gpu::fields;
-use crate::source::gpu::fields::selection::Selection;
-use crate::source::gpu::inventory::{Entity, readable};
+use crate::source::gpu::fields::entity_kind::EntityKind;
+use crate::source::gpu::selection::Selection;
 
 /// Field groups need names that no client has, and a frozen engine may still hold our old ones.
 fn unique_name() -> CString {
@@ -90,7 +90,7 @@ impl WatchSet {
         Ok(Ok(()))
     }
 
-    /// Watches those of the fields that the engine takes, and gives the others. One bad field
+    /// Watches the fields that the engine accepts, and gives the refused ones. One bad field
     /// fails a whole group, so after a refusal each is tried alone.
     pub fn watch_most(
         &mut self,
@@ -154,7 +154,7 @@ pub struct ReadPlan {
     pub unknown: BTreeSet<u16>,
     /// Fields that fail any read that they are part of, as one does whose value is empty text.
     bad_fields: BTreeSet<u16>,
-    /// When those were last read.
+    /// When the `bad_fields` were last read.
     bad_fields_read: Option<Instant>,
 }
 
@@ -205,7 +205,8 @@ impl ReadPlan {
         }
     }
 
-    /// A call costs the same however much it brings, so each brings as much as it may.
+    /// Appends the engine's latest samples in as few calls as it allows, since a call costs the
+    /// same however many values it brings.
     pub fn read(
         &mut self,
         connection: &mut DcgmConnection,
@@ -227,7 +228,7 @@ impl ReadPlan {
                     self.bad_fields.extend(found);
                 }
             }
-            // Each for itself, since the other entities' values may be fine.
+            // A bad field is read from one entity at a time, since it may be fine on the others.
             for field in bad_fields.into_iter().filter(|_| are_bad_fields_due) {
                 self.bad_fields_read = Some(Instant::now());
                 let mut is_readable = true;

@@ -5,10 +5,10 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::abi::EntityPair;
 use super::connection::{DcgmConnection, integer, non_fatal};
 use crate::source::gpu::backend::{FieldReading, FieldSample, Result, Xid, stamp_now};
+use crate::source::gpu::devices::inventory::Entity;
 use crate::source::gpu::fields::id::DCGM_FI_DEV_XID_ERROR;
-use crate::source::gpu::inventory::Entity;
 
-/// The wall clock may step, so an XID is new if it has not been seen, whatever its stamp.
+/// Tells new XIDs from old ones by remembering the old, since stamps follow a clock that may step.
 #[derive(Default)]
 pub struct XidHistory {
     /// Pairs of a group and a field group that watch XIDs.
@@ -17,7 +17,7 @@ pub struct XidHistory {
     seen: FxHashMap<(EntityPair, i64, i64), usize>,
     /// By index in the inventory, the stamp of the latest XID.
     latest: FxHashMap<usize, i64>,
-    /// The history takes a round trip for each entity, so it is read only for a reason.
+    /// Whether the history may hold a new XID. Reading it takes a round trip for each entity.
     pub is_due: bool,
 }
 
@@ -26,7 +26,8 @@ impl XidHistory {
         for sample in samples.iter().filter(|sample| sample.field == DCGM_FI_DEV_XID_ERROR) {
             let is_new = matches!(sample.reading, FieldReading::Value(_))
                 && self.latest.insert(sample.entity, sample.stamp) != Some(sample.stamp);
-            // After the clock has been set back, new ones are sorted in before the latest.
+            // After the clock is set back, the engine sorts new XIDs in before its latest, whose
+            // stamp then lies in the future.
             self.is_due |= is_new || sample.stamp > stamp_now();
         }
     }

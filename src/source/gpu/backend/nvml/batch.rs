@@ -18,7 +18,7 @@ const LINK_COUNTERS: RangeInclusive<u16> =
     DCGM_FI_DEV_NVLINK_TX_PACKET_TOTAL..=DCGM_FI_DEV_NVLINK_EFFECTIVE_ERROR_TOTAL;
 const FEC_HISTORY: RangeInclusive<u16> =
     DCGM_FI_DEV_NVLINK_COUNT_FEC_HISTORY_0..=DCGM_FI_DEV_NVLINK_COUNT_FEC_HISTORY_15;
-/// These it does not sum.
+/// GPU fields that NVML has for each link and cannot sum, so that each link takes a call.
 pub const DATA_LINK_ERRORS: RangeInclusive<u16> =
     DCGM_FI_DEV_NVLINK_CRC_ERROR_TOTAL..=DCGM_FI_DEV_NVLINK_REPLAY_TOTAL;
 

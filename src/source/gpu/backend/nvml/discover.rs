@@ -1,14 +1,14 @@
 //! Asks NVML what the node has.
 
 use super::calls;
-use crate::source::gpu::entity_kind::EntityKind;
-use crate::source::gpu::inventory::{
+use crate::source::gpu::devices::inventory::{
     GpuIdentity, GpuInventory, GpuPresence, LINK_DISABLED, LINK_DOWN, LINK_UP, PCIE_PATHS,
 };
+use crate::source::gpu::fields::entity_kind::EntityKind;
 use crate::source::nvml::constants::*;
 use crate::source::nvml::{Device, Nvml, Result, ffi, fill};
 
-/// From one `nvmlGpuTopologyLevel_t` to the next.
+/// The difference between one `nvmlGpuTopologyLevel_t` and the next.
 const LEVEL_STEP: u32 = NVML_TOPOLOGY_SINGLE - NVML_TOPOLOGY_INTERNAL;
 
 /// A GPU's handle is its index in `gpus`, and a MIG instance's its index in `mig`.
@@ -21,7 +21,7 @@ pub struct NvmlDiscovery {
 pub struct NvmlGpu {
     /// `None` while it does not answer.
     pub device: Option<Device>,
-    /// What its events name it by, even once it is lost.
+    /// The handle by which NVML's events name the GPU. It is kept when the GPU is lost.
     pub last_handle: ffi::NvmlHandle,
     identity: GpuIdentity,
     is_forbidden: bool,
@@ -84,7 +84,8 @@ impl NvmlDiscovery {
         known.filter_map(|(index, gpu)| Some((index, gpu.device.as_ref()?)))
     }
 
-    /// A GPU keeps its number when NVML's own shift, as they may when another is lost.
+    /// Brings `gpus` up to date. A GPU keeps its number even if NVML's indexes shift, as they may
+    /// when another GPU is lost.
     fn find_gpus(&mut self, nvml: &Nvml) -> Result<()> {
         self.gpus.iter_mut().for_each(|gpu| (gpu.device, gpu.is_forbidden) = (None, false));
         let is_first = self.gpus.is_empty();

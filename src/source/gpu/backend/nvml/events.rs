@@ -1,17 +1,16 @@
 //! XIDs from NVML's events.
 
 use super::discover::NvmlDiscovery;
-use crate::source::gpu::backend::{Xid, stamp_now};
-use crate::source::gpu::entity_kind::EntityKind;
-use crate::source::gpu::inventory::Entity;
-use crate::source::gpu::xids::{FELL_OFF_BUS, GSP_TIMEOUT};
+use crate::source::gpu::backend::{FELL_OFF_BUS, GSP_TIMEOUT, Xid, stamp_now};
+use crate::source::gpu::devices::inventory::Entity;
+use crate::source::gpu::fields::entity_kind::EntityKind;
 use crate::source::nvml::constants::*;
 use crate::source::nvml::{Device, Nvml, ffi, fill};
 
-/// So that a storm of errors cannot delay a hand-over.
+/// A round takes no more events than this, so that a storm of errors cannot delay a hand-over.
 const MOST_EVENTS_AT_ONCE: usize = 1024;
 const XID: u64 = nvmlEventTypeXidCriticalError;
-/// From driver 570 on. It comes with XIDs 79 and 119, and 119 raises no other.
+/// Drivers from 570 on raise this event for XIDs 79 and 119. It is the only event for 119.
 const UNAVAILABLE: u64 = nvmlEventTypeGpuUnavailableError;
 
 pub struct XidEvents {

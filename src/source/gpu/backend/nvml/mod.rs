@@ -22,14 +22,14 @@ use rustc_hash::FxHashMap;
 use crate::metric::Value;
 use crate::source::Note;
 use crate::source::gpu::backend::{
-    Backend, BackendError, EnginePause, FieldReading, FieldSample, Profiling, Result, Xid,
+    Backend, BackendError, Costs, EnginePause, FieldReading, FieldSample, Profiling, Result, Xid,
 };
-use crate::source::gpu::entity_kind::EntityKind;
+use crate::source::gpu::devices::inventory::{Entity, GpuInventory, readable};
+use crate::source::gpu::fields::entity_kind::EntityKind;
 use crate::source::gpu::fields::id::*;
-use crate::source::gpu::fields::selection::Selection;
+use crate::source::gpu::fields::round::Round;
 use crate::source::gpu::fields::{self, DcgmField, SampleRate};
-use crate::source::gpu::inventory::{Entity, GpuInventory, readable};
-use crate::source::gpu::round::Round;
+use crate::source::gpu::selection::Selection;
 use crate::source::gpu::settings::{GPM_LEAST_GAP, Interval};
 use crate::source::nvml::constants::*;
 use crate::source::nvml::{self, Device, Nvml, UNSUPPORTED};
@@ -55,7 +55,7 @@ pub struct NvmlBackend {
     interval: Interval,
     devices: NvmlDiscovery,
     numbering: FieldNumbering,
-    /// In the order of the entities.
+    /// A reader for each field of each entity, in the order of the entities.
     readers: Vec<FieldReader>,
     /// Samples are stamped from this, so that a step of the wall clock changes no total.
     opened: Instant,
@@ -91,7 +91,7 @@ impl NvmlBackend {
         }
     }
 
-    /// Gives false if it is too soon for that.
+    /// Takes a GPM sample of every entity. Gives false, and takes none, if the last is too recent.
     fn sample_gpm(&mut self) -> bool {
         let is_time = self.gpm_sampled.elapsed() >= GPM_LEAST_GAP;
         if is_time {
@@ -120,7 +120,7 @@ impl NvmlBackend {
                 let stamp = clock(if is_profiling { self.gpm_sampled } else { Instant::now() });
                 let outcome = match NvmlRoute::of(&field) {
                     _ if !reader.is_supported => Err(UNSUPPORTED),
-                    // Its value comes with the counts of XIDs.
+                    // The last XID's code is filled in where XIDs are counted.
                     _ if field.id == DCGM_FI_DEV_XID_ERROR => Ok(None),
                     NvmlRoute::Gpm(metric) => {
                         let (owner, link) =
@@ -196,6 +196,11 @@ impl FieldReader {
 }
 
 impl Backend for NvmlBackend {
+    /// Discovery takes some fifty calls for each GPU.
+    fn costs(&self) -> Costs {
+        Costs { has_cache: false, is_discovery_costly: true, samples_at_profiling_start: true }
+    }
+
     fn version(&self) -> &str {
         &self.version
     }

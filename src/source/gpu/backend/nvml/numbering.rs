@@ -21,7 +21,7 @@ pub enum FieldNumbering {
 }
 
 impl FieldNumbering {
-    /// `None` for branch 580, within which it changed.
+    /// The numbering of a driver's version. `None` for branch 580, within which it changed.
     pub fn of_driver(version: &str) -> Option<Self> {
         match version.split('.').next()?.parse::<u32>().ok()? {
             575..580 => Some(Self::TimesFirst),
@@ -35,7 +35,8 @@ impl FieldNumbering {
         if ((4, 2)..(4, 6)).contains(&release) { Self::TimesFirst } else { Self::SettingsFirst }
     }
 
-    /// Where the version does not tell, the type does: a time has 64 bits, and the setting 32.
+    /// Finds the loaded driver's numbering. If its version does not tell, the type of the first
+    /// disputed field does: a throttle time has 64 bits, and a smoothing setting 32.
     pub fn probe(nvml: &Nvml) -> Self {
         let version = nvml::text(|text, length| nvml.api().driver_version(text, length));
         Self::of_driver(&version.unwrap_or_default()).unwrap_or_else(|| {

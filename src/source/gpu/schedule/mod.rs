@@ -1,23 +1,26 @@
 //! When the next round is due, and how much it reads.
 
+pub mod demand;
+
 use std::hash::{BuildHasher, RandomState};
 use std::time::{Duration, Instant};
 
-use super::demand::Demand;
-use super::round::Round;
+use super::fields::round::Round;
 use super::settings::Interval;
+use demand::Demand;
 
 pub struct DueRound {
     pub round: Round,
-    /// Whether it is the interval's own, at a moment that no client has chosen.
+    /// Whether this is the round that runs at every interval, whose moment no client has chosen.
     pub is_tick: bool,
 }
 
 pub struct Schedule {
     interval: Interval,
-    /// The longest time for which every GPU's ring of loads can be left.
+    /// The longest time between rounds of loads that loses nothing from any GPU's ring.
     pub ring_period: Duration,
-    /// Whether some busy time is sampled, so that ticks must not keep a beat.
+    /// Whether ticks come at random times. They do while some GPU's busy time is sampled, because
+    /// evenly spaced samples could always meet a periodic workload in the same phase.
     pub is_jittered: bool,
     tick_due: Instant,
     loads_read: Instant,
@@ -49,21 +52,19 @@ impl Schedule {
         self.tick_due.min(self.loads_due()).min(self.totals_wanted.unwrap_or(self.tick_due))
     }
 
-    /// The round that is due, if any. [`Self::note`] must follow.
+    /// Takes the round that is due, if any. The caller must then pass it to [`Self::note`].
     pub fn take(&mut self, demand: &Demand, now: Instant) -> Option<DueRound> {
         let is_tick = now >= self.tick_due;
-        // A tick does what would be due a moment later.
+        // A tick also does the work that is due a moment later, which saves a wake-up.
         let horizon = if is_tick { now + self.interval.read_ahead() / 5 } else { now };
         let asked = demand.round_due(now, horizon);
         let wanted = self.totals_wanted.take_if(|at| *at <= now).map(|_| Round::Totals);
         let drain = (horizon >= self.loads_due()).then_some(Round::Loads);
         let mut round = asked.max(wanted).max(drain).or(is_tick.then_some(Round::Gauges))?;
         if round >= Round::Loads {
-            // Without a regular client, the next fetch may come at any time.
-            let limit = match demand.has_regular_client(now) {
-                true => self.interval.slow(),
-                false => self.interval.0,
-            };
+            // Without a regular client a fetch may come at any time, so totals are kept fresher.
+            let limit =
+                if demand.has_regular_client(now) { self.interval.slow() } else { self.interval.0 };
             if now >= self.all_due {
                 round = Round::All;
             } else if now >= self.totals_read + limit {
@@ -74,7 +75,7 @@ impl Schedule {
         Some(DueRound { round, is_tick })
     }
 
-    /// A round has begun.
+    /// Notes that a round has begun, which may be larger than the one that was due.
     pub fn note(&mut self, round: Round, now: Instant) {
         if round >= Round::Loads {
             self.loads_read = now;
@@ -91,7 +92,8 @@ impl Schedule {
         self.loads_read + self.ring_period.min(self.interval.loads())
     }
 
-    /// Never more than an interval away, so as not to skip an engine's samples.
+    /// When the next tick is due. That is at most an interval away, so that none of an engine's
+    /// samples is skipped.
     fn next_tick(&self, is_tick: bool, now: Instant) -> Instant {
         let interval = self.interval.0;
         match (self.is_jittered, is_tick) {

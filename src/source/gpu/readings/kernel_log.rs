@@ -4,20 +4,20 @@ use std::fs::File;
 use std::io::{BufRead, BufReader, ErrorKind, Seek, SeekFrom};
 use std::os::unix::fs::OpenOptionsExt;
 
-use super::backend::{Xid, stamp_now};
-use super::inventory::Entity;
-use super::xids::FATAL_XIDS;
 use crate::os::sysroot::Sysroot;
+use crate::source::gpu::backend::{FATAL_XIDS, Xid, stamp_now};
+use crate::source::gpu::devices::inventory::Entity;
 
-/// So that a flood of messages cannot delay a hand-over.
+/// A round reads no more lines than this, so that a flood of messages cannot delay a hand-over.
 const MOST_LINES_AT_ONCE: usize = 4096;
-/// A line's first number is its level, plus 8 times a facility that only for the kernel is 0.
+/// A line begins with its level plus 8 times its facility. Only the kernel's own lines have
+/// facility 0, so a user cannot forge a line whose number is below this.
 const LEVELS: u32 = 8;
 
 pub struct KernelLog(BufReader<File>);
 
 impl KernelLog {
-    /// Only later lines are read. `None` without the right to read it.
+    /// Opens the log at its end. Gives `None` if the agent has no right to read it.
     pub fn open(sysroot: &Sysroot) -> Option<Self> {
         let path = sysroot.join("/dev/kmsg");
         let mut file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path).ok()?;
@@ -25,7 +25,7 @@ impl KernelLog {
         Some(Self(BufReader::new(file)))
     }
 
-    /// The others are left to the engine, which reports each of them once.
+    /// The fatal XIDs in the new lines. Other XIDs are left to the backend, which reports each once.
     pub fn fatal_xids(&mut self, entities: &[Entity]) -> Vec<Xid> {
         let (mut xids, mut line) = (Vec::new(), Vec::new());
         for _ in 0..MOST_LINES_AT_ONCE {
@@ -48,7 +48,7 @@ impl KernelLog {
     }
 }
 
-/// The PCI address, which lacks its function, and the code.
+/// Gives the PCI address, without its function, and the code of a line that reports an XID.
 fn parse(line: &str) -> Option<(&str, u64)> {
     let (header, message) = line.split_once(';')?;
     header.split(',').next()?.parse().ok().filter(|&priority: &u32| priority < LEVELS)?;

@@ -1,19 +1,19 @@
 //! Counts of things that happen: throttling and policy violations.
 //!
 //! Violations are judged here, on DCGM's seven conditions, rather than by DCGM's policy module.
-//! That has one policy for each GPU, so setting ours would replace the site's and outlive us.
+//! That module has one policy for each GPU, so setting ours would replace the site's and outlive us.
 
 use std::time::Instant;
 
 use rustc_hash::FxHashMap;
 
-use super::fields::id::*;
-use super::metrics;
-use super::settings::PolicyLimits;
 use crate::metric::MetricId;
+use crate::source::gpu::fields::id::*;
+use crate::source::gpu::metrics;
+use crate::source::gpu::settings::PolicyLimits;
 use crate::source::snapshot::Snapshot;
 
-/// A GPU has either the first four or, from NVLink 5 on, the others.
+/// The counts of NVLink errors. A GPU has the first four or, from NVLink 5 on, the last three.
 const NVLINK_ERRORS: [u16; 7] = [
     DCGM_FI_DEV_NVLINK_CRC_FLIT_ERROR_TOTAL,
     DCGM_FI_DEV_NVLINK_CRC_DATA_ERROR_TOTAL,
@@ -52,7 +52,7 @@ impl EventCounts {
         let sum = |fields: &[u16]| {
             fields.iter().try_fold(0u64, |sum, &field| Some(sum.saturating_add(value(field)?)))
         };
-        // Never less than before, so that a count that misses a sample does not seem to rise.
+        // The sum is kept from falling when a count misses a sample, or its return would be a rise.
         let before = self.rises.get(&(metrics::POLICY_NVLINK, gpu)).and_then(|rises| rises.last);
         let link_errors = NVLINK_ERRORS.into_iter().filter_map(&value).reduce(u64::saturating_add);
         let link_errors = link_errors.map(|errors| errors.max(before.unwrap_or(0)));

@@ -4,14 +4,14 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::metrics;
-use super::round::Round;
-use super::settings::Interval;
 use crate::metric::MetricId;
 use crate::os::waker::Waker;
 use crate::source::Fetch;
+use crate::source::gpu::fields::round::Round;
+use crate::source::gpu::metrics;
+use crate::source::gpu::settings::Interval;
 
-/// The one that has been quiet for longest gives way to a new one.
+/// How many histories are kept. Beyond this, a new client replaces the one that is longest quiet.
 const MOST_CLIENTS: usize = 64;
 /// Until a client has fetched twice, it is expected back after each of these seconds.
 const USUAL_PERIODS: [u64; 6] = [1, 2, 5, 10, 30, 60];
@@ -20,12 +20,14 @@ const MOST_JITTER: Duration = Duration::from_millis(500);
 
 /// One client's fetches of one list of metrics, such as one of pmlogger's groups.
 struct FetchHistory {
-    /// pmcd gives a number to the next client too, so one that connects for each fetch is known.
+    /// pmcd's number for the client. pmcd reuses numbers, so a client that connects anew for each
+    /// fetch usually keeps its history.
     client: Option<i32>,
     first_metric: MetricId,
     last: Instant,
     period: Option<Duration>,
-    /// The last totals that this connection was given, unless a time counter told their age.
+    /// How old the last totals were that this connection was given. It is `None` if that fetch also
+    /// had a time counter, with which the client can work out a true rate by itself.
     served: Option<ServedTotals>,
 }
 
@@ -36,7 +38,7 @@ struct ServedTotals {
 }
 
 impl FetchHistory {
-    /// When to read next, if everything was last read at `read`.
+    /// When this client next needs a whole round, given that the last one began at `read`.
     fn round_due(&self, read: Instant, interval: Interval) -> Option<Instant> {
         let regular = self.period.into_iter().flat_map(|period| [period, 2 * period]);
         let guesses = USUAL_PERIODS.map(Duration::from_secs).into_iter().chain([interval.0]);
@@ -56,28 +58,30 @@ impl FetchHistory {
     }
 }
 
-/// What is known only while a session reads.
+/// How far the current session has got with its readings.
 #[derive(Clone, Copy)]
 struct SessionProgress {
     interval: Interval,
     all_read: Option<Instant>,
-    /// The published totals include everything until then.
+    /// The moment up to which the published totals include everything.
     covered_until: Option<Instant>,
-    /// By how much busy time trails its round.
+    /// By how much the end of the measured busy time trails the round that reads it.
     lag: Duration,
 }
 
 #[derive(Default)]
 struct DemandState {
     histories: Vec<FetchHistory>,
-    /// The fetch that was noted last, and whether totals are kept from it.
+    /// The serial of the fetch that was noted last.
     serial: u64,
+    /// Whether the fetch that was noted last must go without totals.
     withholds: bool,
-    /// Where its history is.
+    /// The index in `histories` for the fetch that was noted last.
     current: Option<usize>,
     progress: Option<SessionProgress>,
-    /// The first and the last of the jobs source's requests that are not yet covered.
+    /// The earliest request of the jobs source that the published totals do not yet cover.
     first_request: Option<Instant>,
+    /// The latest request of the jobs source that the published totals do not yet cover.
     last_request: Option<Instant>,
     jobs: Option<Waker>,
     worker: Option<Waker>,
@@ -136,13 +140,15 @@ impl DemandState {
     }
 }
 
-/// Its mutex is never held with another, nor across a call to the driver.
+/// What clients and the jobs source ask of the worker. The mutex is never held with another, nor
+/// across a call to the driver.
 #[derive(Default)]
 pub struct Demand(Mutex<DemandState>);
 
 impl Demand {
-    /// Notes that a fetch includes a metric that is read on demand. True if it must go without
-    /// totals: the client's last were so old that its rate would come out at least doubled.
+    /// Notes that a fetch includes a metric that is read on demand. Gives true if the fetch must go
+    /// without totals, because the client's previous totals were so old that the rate between the
+    /// two would come out at least doubled.
     pub fn note_fetch(&self, id: MetricId, fetch: &Fetch) -> bool {
         let mut state = self.0.lock();
         if std::mem::replace(&mut state.serial, fetch.serial) != fetch.serial {
@@ -185,7 +191,7 @@ impl Demand {
         self.0.lock().worker = Some(waker);
     }
 
-    /// A session begins.
+    /// Notes that a session begins, with nothing read yet.
     pub fn begin(&self, interval: Interval) {
         self.0.lock().progress = Some(SessionProgress {
             interval,
@@ -202,7 +208,7 @@ impl Demand {
         }
     }
 
-    /// The round that is asked for now, or by clients until `horizon`.
+    /// The round that the jobs source needs by `now`, or that a client needs by `horizon`.
     pub fn round_due(&self, now: Instant, horizon: Instant) -> Option<Round> {
         let state = self.0.lock();
         let for_clients = state.clients_due().filter(|&due| due <= horizon).map(|_| Round::All);
@@ -216,7 +222,7 @@ impl Demand {
         self.0.lock().histories.iter().any(is_regular)
     }
 
-    /// A round that began at `began` has been published.
+    /// Notes that a round has been published, whose busy time ends `lag` before it `began`.
     pub fn note_round(&self, round: Round, began: Instant, lag: Duration) {
         let state = &mut *self.0.lock();
         let Some(progress) = state.progress.as_mut().filter(|_| round >= Round::Totals) else {
@@ -231,7 +237,8 @@ impl Demand {
         state.jobs.iter().for_each(Waker::wake);
     }
 
-    /// When the worker has to be back, at `latest`. It is woken if that should become sooner.
+    /// Gives the moment until which the worker may sleep, which is no later than `latest`. The
+    /// worker is woken if a fetch or a request then needs it sooner.
     pub fn sleep_until(&self, latest: Instant) -> Instant {
         let mut state = self.0.lock();
         let due = state.clients_due().into_iter().chain(state.request_due()).fold(latest, Ord::min);

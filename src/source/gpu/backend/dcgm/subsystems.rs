@@ -1,10 +1,10 @@
 //! The subsystems that DCGM's health checks cover.
 
-use super::backend::dcgm::constants::*;
-use super::entity_kind::EntityKind;
+use super::constants::*;
+use crate::source::gpu::fields::entity_kind::EntityKind;
 
-/// Their names in instances, and their bits in DCGM. The first takes the
-/// incidents that fit no other.
+/// The subsystems of a kind of device, each with its name in instances and its bit in DCGM. The
+/// first one takes the incidents that fit no other.
 pub fn subsystems(kind: EntityKind) -> &'static [(&'static str, u32)] {
     match kind {
         EntityKind::Gpu => &[

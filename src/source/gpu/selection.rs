@@ -3,13 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use super::choice::FieldChoice;
-use super::counters_csv;
-use super::id::*;
+use super::fields::choice::FieldChoice;
+use super::fields::counters_csv;
+use super::fields::entity_kind::EntityKind;
+use super::fields::id::*;
+use super::fields::{self, DcgmField, FieldRow, SampleRate};
+use super::settings::Settings;
 use crate::settings::Companions;
-use crate::source::gpu::entity_kind::EntityKind;
-use crate::source::gpu::fields::{self, DcgmField, FieldRow, SampleRate};
-use crate::source::gpu::settings::Settings;
 
 /// dcgm-exporter's defaults, and what it takes to explain a slow or faulty GPU.
 const DEFAULT_FIELDS: &[u16] = &[
@@ -117,11 +117,11 @@ impl GpuConfig {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Selection {
     pub fields: BTreeMap<u16, DcgmField>,
-    /// Those that someone named, and so would miss.
+    /// The fields that the config or the CSV names one by one. It is a fault if one is lacking.
     pub named: BTreeSet<u16>,
-    /// Those that are also served as `hwperf.gpu.field.ID`.
+    /// The fields that are also served as `hwperf.gpu.field.ID`.
     pub raw: BTreeSet<u16>,
-    /// Those that are also instance labels, with the label's name.
+    /// The fields that are also instance labels, with the label's name.
     pub labels: BTreeMap<u16, String>,
     /// What was left out, and why.
     pub skipped: Vec<String>,
@@ -162,7 +162,8 @@ impl Selection {
                     Some(&FieldRow::OfLink { field, .. }) => field,
                     _ => id,
                 };
-                // Ids in the table too, so that the name stays when a later table adds the field.
+                // An id that is in the table is served raw as well, so that a metric does not
+                // vanish when a later table adds its field.
                 if by_number && DcgmField::with_id(served).kinds.contains(&EntityKind::Gpu) {
                     self.raw.insert(id);
                 }

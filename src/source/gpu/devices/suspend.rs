@@ -4,13 +4,14 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use super::driver;
-use super::settings::Interval;
 use crate::os::backoff::Backoff;
 use crate::os::sysroot::Sysroot;
+use crate::source::gpu::settings::Interval;
 
-/// The driver wants two idle checks, 5 s apart, and then takes a moment.
+/// For how long an idle GPU is left alone. The driver suspends it after two checks, 5 s apart.
 const TIME_TO_SUSPEND: Duration = Duration::from_secs(20);
-/// A GPU that did not suspend is being kept awake by something else, such as a screen.
+/// For how long a GPU that did not suspend is read before it is left alone again. Something else
+/// is keeping it awake, such as a screen.
 const RETRIES: Backoff = Backoff::new(Duration::from_secs(120), Duration::from_secs(1800));
 
 #[derive(Clone, Copy)]
@@ -21,7 +22,7 @@ enum SuspendState {
 }
 
 pub struct SuspendWatch {
-    /// Their files `runtime_status`. Empty unless every GPU can suspend.
+    /// Each GPU's file `runtime_status`. The list is empty unless every GPU can suspend.
     statuses: Vec<PathBuf>,
     state: SuspendState,
     retries: Backoff,

@@ -2,19 +2,19 @@
 
 use rustc_hash::FxHashMap;
 
-use super::backend::FieldSample;
-use super::backend::nvml::{DeviceBatch, FieldNumbering};
-use super::entity_kind::EntityKind;
-use super::fields::DcgmField;
-use super::inventory::{Entity, GpuPresence, readable};
+use super::FieldSample;
+use super::nvml::{DeviceBatch, FieldNumbering};
+use crate::source::gpu::devices::inventory::{Entity, GpuPresence, readable};
+use crate::source::gpu::fields::DcgmField;
+use crate::source::gpu::fields::entity_kind::EntityKind;
 use crate::source::nvml::{Device, Nvml};
 
 const DETACHED: &str = "the engine has let go of the driver";
 
 pub struct LocalGpus {
-    /// The error says why there is none.
+    /// This node's NVML, or why it is not open.
     nvml: Result<Nvml, String>,
-    /// By index in the inventory.
+    /// NVML's device for each GPU, by the GPU's index in the inventory.
     devices: FxHashMap<usize, Device>,
     numbering: Option<FieldNumbering>,
 }
@@ -40,6 +40,15 @@ impl LocalGpus {
 
     pub fn device(&self, entity: usize) -> Option<&Device> {
         self.devices.get(&entity)
+    }
+
+    /// The GPUs that can be read through NVML, each with its index in the inventory.
+    pub fn paired<'a>(
+        &'a self,
+        entities: &'a [Entity],
+    ) -> impl Iterator<Item = (usize, &'a Entity, &'a Device)> {
+        readable(entities, EntityKind::Gpu)
+            .filter_map(|(index, gpu)| Some((index, gpu, self.device(index)?)))
     }
 
     /// Why NVML is not open, if so.

@@ -3,9 +3,11 @@
 use std::time::Instant;
 
 use super::Gpu;
-use super::entity_kind::{EntityKind, MetricVariant};
+pub use super::devices::inventory::{GPU_INSTANCE_LABEL, GPU_LABEL};
+use super::fields::entity_kind::{EntityKind, MetricVariant};
 use super::fields::id::*;
 pub use super::metrics::{ENABLED, GPUS, PROCESS_COUNT, PROCESS_MEMORY, PROCESSES};
+pub use super::readings::processes::PID_LABEL;
 use crate::metric::MetricId;
 use crate::os::waker::Waker;
 use crate::source::Fetch;
@@ -17,19 +19,16 @@ pub const BUSY_TIME: MetricId =
 pub const ENERGY: MetricId =
     EntityKind::Gpu.metric(MetricVariant::Value, DCGM_FI_DEV_TOTAL_ENERGY_CONSUMPTION);
 
-pub const GPU_LABEL: &str = "gpu";
-pub const GPU_INSTANCE_LABEL: &str = "gpu_instance";
-pub const PID_LABEL: &str = "pid";
-
-/// None of these blocks. Values come from [`Gpu::read_published`].
+/// None of these methods blocks. The jobs source gets its values from [`Gpu::read_published`].
 impl Gpu {
-    /// A client is fetching something that is made from this metric, and should be read ahead of.
+    /// Notes that a client fetches a job's metric that is made from this one, so that the GPUs are
+    /// read just before that client's next fetch.
     pub fn note_fetch(&self, id: MetricId, fetch: &Fetch) {
         self.demand.note_fetch(id, fetch);
     }
 
-    /// While there is a waker, new processes are looked for at every interval, and it is woken
-    /// whenever totals have been published.
+    /// Sets the waker of the jobs source, or `None` while there are no jobs. With one, the worker
+    /// looks for new processes at every interval, and wakes it whenever it has published totals.
     pub fn follow_jobs(&self, waker: Option<Waker>) {
         self.demand.follow_jobs(waker);
     }
@@ -39,7 +38,8 @@ impl Gpu {
         self.demand.request_totals(Instant::now());
     }
 
-    /// Whether the published totals include everything until then, or none are being read.
+    /// Whether the published totals include everything until `moment`. It is also true while no
+    /// GPU is being read, since there is then nothing to wait for.
     pub fn has_read_since(&self, moment: Instant) -> bool {
         self.demand.has_read_since(moment)
     }

@@ -2,10 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use super::backend::{FieldReading, FieldSample};
-use super::fields;
-use super::fields::id::*;
-use super::inventory::Entity;
+use crate::source::gpu::backend::{FieldReading, FieldSample};
+use crate::source::gpu::devices::inventory::Entity;
+use crate::source::gpu::fields;
+use crate::source::gpu::fields::id::*;
 
 /// With kernels running for this share of the time, the compute engine cannot have been idle.
 const CLEARLY_BUSY_PERCENT: f64 = 50.0;
@@ -30,9 +30,9 @@ pub enum ProfilingState {
 struct ProfiledGpu {
     gpu: usize,
     stamp: i64,
-    /// When there last was a new sample that was not plainly wrong.
+    /// When the GPU last gave a new sample that its utilisation did not contradict.
     last_sample: Instant,
-    /// When there last was one with a value.
+    /// When the GPU last gave a new sample that had a value.
     last_value: Instant,
     has_delivered: bool,
     is_blank: bool,

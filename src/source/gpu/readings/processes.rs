@@ -7,18 +7,23 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use super::accounted::{GPU_INSTANCE_LABEL, PID_LABEL};
-use super::backend::stamp_now;
-use super::inventory::Entity;
-use super::loads::{ByLoad, LoadSpan};
-use super::metrics;
+use super::field_values::FieldValues;
+use super::loads::LoadSpan;
 use crate::ids::{free_id, stable_hash};
 use crate::metric::{Instance, MetricId};
 use crate::os::process::{Stat, parse_stat};
 use crate::os::sysroot::Sysroot;
+use crate::source::gpu::backend::{FieldReading, FieldSample, stamp_now};
+use crate::source::gpu::devices::inventory::{Entity, GPU_INSTANCE_LABEL};
+use crate::source::gpu::fields::id::DCGM_FI_DEV_FB_USED;
+use crate::source::gpu::fields::round::Round;
+use crate::source::gpu::fields::{ByLoad, DcgmField};
+use crate::source::gpu::metrics;
 use crate::source::nvml::{self, Device, GpuProcess, ProcessSample};
 use crate::source::snapshot::Snapshot;
 use crate::text::printable;
+
+pub const PID_LABEL: &str = "pid";
 
 const LOADS: ByLoad<MetricId> = [
     metrics::PROCESS_SM,
@@ -29,7 +34,7 @@ const LOADS: ByLoad<MetricId> = [
 
 struct GpuProcessState {
     instance: Instance,
-    /// In clock ticks since boot. With the pid, it tells a process from a later one.
+    /// The start time in clock ticks since boot, which tells the process from a later one with its pid.
     started: Option<u64>,
     memory: Option<u64>,
     loads: Option<ByLoad<f64>>,
@@ -41,20 +46,19 @@ struct ProcessesOfGpu {
     by_pid: BTreeMap<u32, GpuProcessState>,
     /// Every process that has been listed since the last span was shared out.
     present: BTreeSet<u32>,
-    /// `None` until they have been listed.
+    /// The outcome of the last listing, or `None` if this session has yet to list the processes.
     listing: Option<nvml::Result<()>>,
-    /// Whether the driver has ever given a sample. An idle process has none, but so has every
-    /// process if the driver takes none.
+    /// Whether the driver has ever given a sample of a process. Only then does the lack of one mean
+    /// that a process is idle, since some drivers take no samples at all.
     has_samples: bool,
     unattributed: Option<Duration>,
 }
 
-/// By the GPU's instance id.
 #[derive(Default)]
 pub struct GpuProcesses {
+    /// The processes by each GPU's instance id.
     gpus: BTreeMap<u32, ProcessesOfGpu>,
-    /// Whether the instances differ from those that were published.
-    pub have_changed: bool,
+    have_changed: bool,
 }
 
 impl GpuProcesses {
@@ -67,8 +71,9 @@ impl GpuProcesses {
         self.have_changed = true;
     }
 
-    pub fn has_any(&self, gpu: u32) -> bool {
-        self.gpus.get(&gpu).is_some_and(|processes| !processes.by_pid.is_empty())
+    /// Whether the instances differ from those that were published.
+    pub fn have_changed(&self) -> bool {
+        self.have_changed
     }
 
     /// Why some GPU's processes could not be listed, if so.
@@ -76,11 +81,44 @@ impl GpuProcesses {
         self.gpus.values().find_map(|processes| processes.listing?.err())
     }
 
-    pub fn list(&mut self, gpu: &Entity, device: &Device, sysroot: &Sysroot) {
+    /// Lists the processes of the GPUs that need it, and gives whether there were any such GPUs.
+    ///
+    /// A round of loads lists them all. Between those rounds, a process that comes or goes shows as
+    /// a change in the used memory, from the last of the `values` to this round's `samples`.
+    pub fn list_where_due<'a>(
+        &mut self,
+        gpus: impl Iterator<Item = (usize, &'a Entity, &'a Device)>,
+        round: Round,
+        samples: &[FieldSample],
+        values: &FieldValues,
+        has_jobs: bool,
+        sysroot: &Sysroot,
+    ) -> bool {
+        let now = Instant::now();
+        let mut has_listed = false;
+        for (index, gpu, device) in gpus {
+            let is_memory = |s: &&FieldSample| s.entity == index && s.field == DCGM_FI_DEV_FB_USED;
+            let before = values.value(&DcgmField::with_id(DCGM_FI_DEV_FB_USED), gpu, now);
+            let may_have_changed = match (samples.iter().find(is_memory), before) {
+                (Some(FieldSample { reading: FieldReading::Value(used), .. }), Some(before)) => {
+                    used.as_u64() != before.as_u64()
+                }
+                _ => has_jobs,
+            };
+            let is_unused = self.gpus.get(&gpu.instance.id).is_none_or(|own| own.by_pid.is_empty());
+            if round >= Round::Loads || may_have_changed || has_jobs && is_unused {
+                self.list(gpu, device, sysroot);
+                has_listed = true;
+            }
+        }
+        has_listed
+    }
+
+    fn list(&mut self, gpu: &Entity, device: &Device, sysroot: &Sysroot) {
         let mut own = self.gpus.remove(&gpu.instance.id).unwrap_or_default();
         let listed = device.processes();
         own.listing = Some(listed.as_ref().map(drop).map_err(|&error| error));
-        // After an error they are probably still there, and their counters must not start again.
+        // After an error the processes are probably still there, so their counters are kept.
         let mut before = if listed.is_ok() { std::mem::take(&mut own.by_pid) } else { [].into() };
         for process in listed.unwrap_or_default() {
             let stat = sysroot.read(format!("/proc/{}/stat", process.pid));
@@ -171,7 +209,7 @@ impl ProcessesOfGpu {
     fn credit(&mut self, samples: &[ProcessSample], span: &LoadSpan) -> Option<Duration> {
         self.has_samples |= !samples.is_empty();
         let &pid = self.present.first().filter(|_| self.present.len() == 1)?;
-        // Another may have come and gone, or be in another PID namespace.
+        // The samples may name another process, which came and went or is in another PID namespace.
         let is_own = |sample| loads_of(sample).iter().all(|&load| load <= 100) && sample.pid == pid;
         let is_idle = self.has_samples && (span.is_sampled || span.busy.is_zero());
         if !samples.iter().all(is_own) || samples.is_empty() && !is_idle {
@@ -181,7 +219,7 @@ impl ProcessesOfGpu {
             let sum: f64 = samples.iter().map(|sample| f64::from(loads_of(sample)[load])).sum();
             sum / samples.len().max(1) as f64
         });
-        // The ring is finer than a mean in whole percents.
+        // The ring's busy time is preferred, since the process's samples are in whole percents.
         let busy =
             if span.is_sampled { span.length().mul_f64(loads[0] / 100.0) } else { span.busy };
         if let Some(state) = self.by_pid.get_mut(&pid) {

@@ -1,17 +1,17 @@
-//! Turns samples into served values: ages them, keeps counters rising, and accumulates gauges.
+//! The value of each field, from its samples. Values expire, counters are kept from falling, and
+//! gauges that have a total are added to it.
 
 use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
-use super::backend::{FieldReading, FieldSample};
-use super::entity_kind::{EntityKind, MetricVariant};
-use super::fields::selection::Selection;
-use super::fields::{self, DcgmField, SampleRate};
-use super::inventory::Entity;
-use super::loads::LOAD_FIELDS;
-use super::metrics;
 use crate::metric::{MetricId, Semantics, Value, Values};
+use crate::source::gpu::backend::{FieldReading, FieldSample};
+use crate::source::gpu::devices::inventory::Entity;
+use crate::source::gpu::fields::entity_kind::{EntityKind, MetricVariant};
+use crate::source::gpu::fields::{self, DcgmField, LOAD_FIELDS, SampleRate};
+use crate::source::gpu::metrics;
+use crate::source::gpu::selection::Selection;
 use crate::source::snapshot::Snapshot;
 
 /// One moment on both clocks: ours, and the one that stamps samples.
@@ -24,7 +24,7 @@ pub struct Moment {
 /// What is remembered of one metric of one instance.
 #[derive(Default)]
 struct FieldState {
-    /// Of the last sample, if it had a value.
+    /// The stamp of the last sample, if that had a value.
     stamp: Option<i64>,
     expires: Option<Instant>,
     value: Option<Value>,
@@ -42,7 +42,7 @@ impl FieldState {
         if last == Some(stamp) {
             return None;
         }
-        // Fixed on our own clock, so that a wall clock that is set back cannot keep it alive.
+        // The expiry is on the monotonic clock, so that setting the wall clock back cannot defer it.
         self.expires = Some(at.now + lifetime.saturating_sub(micros(stamp, at.stamp)));
         Some(
             last.map(|last| micros(last, stamp)).filter(|gap| *gap <= lifetime).unwrap_or_default(),
@@ -70,7 +70,7 @@ struct RisingCounter {
 
 impl RisingCounter {
     /// One low reading may be a glitch, and taking it for a reset would count everything twice.
-    /// So it is no value, and only a second one is believed.
+    /// So the first low reading gives no value, and only a second one is believed.
     fn update(&mut self, reading: u64) -> Option<u64> {
         if reading < self.last {
             if !std::mem::replace(&mut self.has_dipped, true) {
@@ -83,16 +83,17 @@ impl RisingCounter {
     }
 }
 
-/// It outlives sessions and reloads, so that no counter falls while the agent lives.
+/// What is remembered of every field, by metric and instance.
 #[derive(Default)]
-pub struct Accumulator {
+pub struct FieldValues {
     states: FxHashMap<(MetricId, u32), FieldState>,
-    /// From when the next profiling samples count, where that is known although they are the first.
+    /// The stamp at which profiling started, if the backend's first values cover the time since
+    /// then. Otherwise the first values only mark the start, and add nothing to the totals.
     pub profiled_from: Option<i64>,
 }
 
-impl Accumulator {
-    /// `lifetime` says for how long a sample of a field is good.
+impl FieldValues {
+    /// Takes a round's samples and serves their values. `lifetime` says for how long each is good.
     pub fn record(
         &mut self,
         samples: &[FieldSample],
@@ -145,7 +146,7 @@ impl Accumulator {
         }
     }
 
-    /// Serves the profiled time of these entities, whether or not they have ever moved.
+    /// Serves the profiled time of these entities, even if that time is still zero.
     pub fn serve_time_counters(&mut self, entities: &[Entity], snapshot: &mut Snapshot) {
         for Entity { kind, instance, .. } in entities {
             if metrics::PROFILED_KINDS.contains(kind) {
@@ -240,7 +241,7 @@ fn publish(
     if field.is_in_table() {
         set(MetricVariant::Value, state.value.clone());
     }
-    // The totals of the loads are integrals of their own, and only go when their gauges do.
+    // A load's total is served by `loads`. Here it is only removed when its gauge has no value.
     if field.total.is_some() && (state.value.is_none() || !LOAD_FIELDS.contains(&field.id)) {
         set(MetricVariant::Total, state.value.as_ref().map(|_| state.total.into()));
     }
@@ -269,14 +270,14 @@ fn publish_raw(
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::source::gpu::devices::inventory::{GpuIdentity, GpuInventory, GpuPresence};
     use crate::source::gpu::fields::id::*;
-    use crate::source::gpu::fields::selection::GpuConfig;
-    use crate::source::gpu::inventory::{GpuIdentity, GpuInventory, GpuPresence};
+    use crate::source::gpu::selection::GpuConfig;
     use crate::source::gpu::settings::Settings;
 
     /// One GPU, sampled once a second, on clocks that the test sets.
     struct SimulatedGpu {
-        accumulator: Accumulator,
+        values: FieldValues,
         snapshot: Snapshot,
         entities: Vec<Entity>,
         start: Instant,
@@ -286,8 +287,8 @@ mod tests {
         fn new() -> Self {
             let mut inventory = GpuInventory::default();
             inventory.add_gpu(0, &GpuIdentity::default(), GpuPresence::Readable);
-            let (accumulator, snapshot) = Default::default();
-            Self { accumulator, snapshot, entities: inventory.entities, start: Instant::now() }
+            let (values, snapshot) = Default::default();
+            Self { values, snapshot, entities: inventory.entities, start: Instant::now() }
         }
 
         fn read_at(&mut self, second: u64, taken: i64, field: u16, value: impl Into<Value>) {
@@ -297,8 +298,8 @@ mod tests {
             let config = GpuConfig::new(&Settings::default(), &Default::default());
             let at = Moment { now, stamp: second as i64 * 1_000_000 };
             let lifetime = |field: &DcgmField| config.settings.interval.lifetime(field.rate);
-            let Self { accumulator, entities, snapshot, .. } = self;
-            accumulator.record(&[sample], entities, &config.selection, lifetime, at, snapshot);
+            let Self { values, entities, snapshot, .. } = self;
+            values.record(&[sample], entities, &config.selection, lifetime, at, snapshot);
         }
 
         fn served(&self, second: u64, metric: MetricId) -> Option<u64> {
@@ -327,7 +328,7 @@ mod tests {
         for second in [1, 2, 60] {
             gpu.read_at(second, second as i64, 1002, 1.0);
         }
-        gpu.accumulator.interrupt(|_| true, &mut gpu.snapshot);
+        gpu.values.interrupt(|_| true, &mut gpu.snapshot);
         gpu.read_at(61, 61, 1002, 1.0);
         assert_eq!(
             gpu.served(61, EntityKind::Gpu.metric(MetricVariant::Total, 1002)),

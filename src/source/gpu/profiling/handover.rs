@@ -2,13 +2,13 @@
 
 use std::time::{Duration, Instant};
 
-use super::backend::{Backend, EnginePause, FieldSample, Result};
-use super::fields::{self, SampleRate};
-use super::inventory::Entity;
-use super::settings::Interval;
 use super::stall::{ProfilingState, StallDetector};
 use crate::lock::{Gate, Permit};
 use crate::source::Note;
+use crate::source::gpu::backend::{Backend, EnginePause, FieldSample, Result};
+use crate::source::gpu::devices::inventory::Entity;
+use crate::source::gpu::fields::{self, SampleRate};
+use crate::source::gpu::settings::Interval;
 
 /// How often a pause that failed is tried again.
 const PAUSE_RETRY: Duration = Duration::from_millis(250);
@@ -24,7 +24,8 @@ pub enum GateEffect {
 pub struct Handover {
     gate: Gate,
     interval: Interval,
-    /// Held until profiling is unwatched and paused. Dropping it is the acknowledgement.
+    /// The permit to profile. It is dropped once profiling is unwatched and paused, which tells the
+    /// lock's holder that the hardware is free.
     permit: Option<Permit>,
     is_released: bool,
     /// When to start profiling, or to try pausing again.
@@ -48,7 +49,7 @@ impl Handover {
         }
     }
 
-    /// The backend has dropped its watches, so profiling has to be started again.
+    /// Has profiling started again. Call it when the backend has dropped its watches.
     pub fn restart(&mut self) {
         self.due = self.permit.is_some().then(Instant::now);
         self.stalls = StallDetector::new(&[], Instant::now());
@@ -134,7 +135,7 @@ impl Handover {
     }
 
     fn release(&mut self, backend: &mut dyn Backend) -> Result<()> {
-        // Pausing on top of someone else's pause would make it ours to end.
+        // If the agent paused an engine that someone else has paused, it would later end their pause.
         let pause = match self.state {
             ProfilingState::PausedByOthers => EnginePause::Skip,
             _ => EnginePause::Request,

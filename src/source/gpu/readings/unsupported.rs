@@ -1,26 +1,13 @@
-//! The two metrics that say what is not being collected.
+//! `hwperf.gpu.unsupported`: the selected fields that each GPU lacks.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::backend::{FieldReading, FieldSample};
-use super::entity_kind::EntityKind;
-use super::fields::DcgmField;
-use super::inventory::Entity;
-use super::metrics;
-use crate::metric::Values;
-use crate::source::Note;
+use crate::source::gpu::backend::{FieldReading, FieldSample};
+use crate::source::gpu::devices::inventory::Entity;
+use crate::source::gpu::fields::DcgmField;
+use crate::source::gpu::fields::entity_kind::EntityKind;
+use crate::source::gpu::metrics;
 use crate::source::snapshot::Snapshot;
-use crate::text::{printable, shorten};
-
-const LONGEST_SKIPPED: usize = 16_000;
-
-/// Serves all of the notes, faults first, where the source's reason has only the first few.
-pub fn publish_skipped(notes: &[Note], snapshot: &mut Snapshot) {
-    let (faults, remarks): (Vec<&Note>, Vec<&Note>) = notes.iter().partition(|note| note.is_fault);
-    let texts: Vec<&str> = faults.iter().chain(&remarks).map(|note| note.text.as_str()).collect();
-    let skipped = printable(&shorten(&texts.join("; "), LONGEST_SKIPPED)).into_owned();
-    snapshot.put(metrics::SKIPPED, Values::SINGULAR, skipped, None);
-}
 
 /// By index in the inventory, the fields that a GPU has said it lacks.
 #[derive(Default)]

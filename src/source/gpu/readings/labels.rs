@@ -3,31 +3,32 @@
 use std::collections::BTreeMap;
 use std::time::Instant;
 
-use super::accumulate::Accumulator;
-use super::entity_kind::EntityKind;
-use super::fields::selection::Selection;
-use super::inventory::Entity;
+use super::field_values::FieldValues;
 use crate::metric::{Instance, Value};
+use crate::source::gpu::devices::inventory::Entity;
+use crate::source::gpu::fields::entity_kind::EntityKind;
+use crate::source::gpu::selection::Selection;
 use crate::source::snapshot::Snapshot;
 
-/// By index in the inventory and field, the last value of each field that is a label. It is kept,
-/// so that a missed sample does not relabel the instance.
+/// The labels that a session adds to those of the inventory.
 #[derive(Default)]
 pub struct FieldLabels {
+    /// By index in the inventory and field, the last value of each field that is a label. It is
+    /// kept, so that a missed sample does not relabel the instance.
     values: BTreeMap<(usize, u16), Value>,
     /// The indexes of the GPUs whose busy time is sampled.
     sampled: Vec<usize>,
 }
 
 impl FieldLabels {
-    /// Gives whether the instances have to be published again.
+    /// Sets the GPUs whose busy time is sampled. Gives whether the instances have to be published again.
     pub fn set_sampled(&mut self, gpus: Vec<usize>) -> bool {
         std::mem::replace(&mut self.sampled, gpus) != self.sampled
     }
 
     pub fn update(
         &mut self,
-        accumulator: &Accumulator,
+        values: &FieldValues,
         entities: &[Entity],
         selection: &Selection,
         now: Instant,
@@ -37,7 +38,7 @@ impl FieldLabels {
         for field in selection.labels.keys().filter_map(|id| selection.fields.get(id)) {
             for (index, entity) in entities.iter().enumerate() {
                 if field.is_read_from(entity.kind)
-                    && let Some(value) = accumulator.value(field, entity, now)
+                    && let Some(value) = values.value(field, entity, now)
                 {
                     let earlier = self.values.insert((index, field.id), value.clone());
                     has_changed |= earlier.as_ref() != Some(value);
@@ -67,9 +68,10 @@ impl FieldLabels {
                 };
                 instance.labels.extend(name.map(|name| (name.clone().into(), value)));
             }
-            match self.sampled.contains(&index) {
-                true => instance.label("busy_time", "sampled"),
-                false => instance,
+            if self.sampled.contains(&index) {
+                instance.label("busy_time", "sampled")
+            } else {
+                instance
             }
         };
         for kind in EntityKind::WITH_INSTANCES {

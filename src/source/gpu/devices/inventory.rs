@@ -2,12 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use super::accounted::{GPU_INSTANCE_LABEL, GPU_LABEL};
-use super::entity_kind::EntityKind;
-use super::metrics;
 use crate::ids::{free_id, stable_hash};
 use crate::metric::{Instance, MetricId, Value};
 use crate::os::cpulist::CpuList;
+use crate::source::gpu::fields::entity_kind::EntityKind;
+use crate::source::gpu::metrics;
+
+pub const GPU_LABEL: &str = "gpu";
+pub const GPU_INSTANCE_LABEL: &str = "gpu_instance";
 
 /// The labels that every part of a GPU inherits.
 const INHERITED: [&str; 3] = [GPU_LABEL, "uuid", "bus_id"];
@@ -20,14 +22,14 @@ pub const LINK_DISABLED: u32 = 1;
 pub const LINK_DOWN: u32 = 2;
 pub const LINK_UP: u32 = 3;
 
-/// What tells one GPU from another. It is kept, because a lost GPU no longer says.
+/// What tells one GPU from another. A backend keeps it, because a lost GPU can no longer be asked.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct GpuIdentity {
     pub index: u32,
     pub minor: Option<u64>,
     pub uuid: Option<String>,
     pub model: Option<String>,
-    /// Empty for a GPU that has no PCI address, and `None` until the GPU has said.
+    /// Empty for a GPU that has no PCI address, and `None` until the GPU has answered.
     pub bus_id: Option<String>,
 }
 
@@ -61,11 +63,11 @@ impl GpuPresence {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Entity {
     pub kind: EntityKind,
-    /// The backend's own number for it; for a link or port, that of the device it is on.
+    /// The backend's own number for the entity. A link or port has the number of its device.
     pub handle: u32,
     /// A link's or port's number, or NVML's id of a MIG GPU instance.
     pub number: u32,
-    /// Where in the inventory the GPU or switch is that it belongs to, or it is itself.
+    /// The index in the inventory of the entity's GPU or switch. A device has its own index here.
     pub device: usize,
     pub presence: GpuPresence,
     pub instance: Instance,
@@ -99,7 +101,7 @@ impl Entity {
 #[derive(Clone, Debug, Default)]
 pub struct GpuInventory {
     pub entities: Vec<Entity>,
-    /// Values that are found along the way, such as link states.
+    /// Values that discovery itself finds, such as link states, each with its metric and instance.
     pub facts: Vec<(MetricId, u32, Value)>,
 }
 
@@ -123,7 +125,7 @@ impl GpuInventory {
         device
     }
 
-    /// A switch, CPU, core or adapter: something that DCGM's own number identifies.
+    /// Adds a switch, CPU, core or adapter, whose instance id is DCGM's own number for it.
     pub fn add_numbered(&mut self, kind: EntityKind, word: &'static str, handle: u32) -> usize {
         let instance = Instance::new(handle & i32::MAX as u32, format!("{word}{handle}"));
         let (instance, device) = (instance.label(word, handle), self.entities.len());
@@ -137,7 +139,7 @@ impl GpuInventory {
         })
     }
 
-    /// An instance that is created again with another profile gets another id.
+    /// Adds a MIG instance. One that is created again with another profile gets another instance id.
     pub fn add_mig(&mut self, parent: usize, handle: u32, id: u32, profile: &str) -> usize {
         let above = &self.entities[parent];
         let (kind, number, mut instance) = if above.kind == EntityKind::Gpu {
@@ -205,7 +207,8 @@ impl GpuInventory {
         }
     }
 
-    /// `presence` may say otherwise of a GPU, by its PCI address, than the backend has.
+    /// Records `hwperf.gpu.available` for each GPU. First `presence` may correct what the backend
+    /// has found, given the GPU's PCI address.
     pub fn note_availability(&mut self, presence: impl Fn(&str, GpuPresence) -> GpuPresence) {
         for index in 0..self.entities.len() {
             let gpu = &mut self.entities[index];
@@ -221,7 +224,7 @@ impl GpuInventory {
         }
     }
 
-    /// Where the kind's member with this handle is, unless it is lost.
+    /// The index of the entity of this kind and handle, if it can be read.
     pub fn find(&self, kind: EntityKind, handle: u32) -> Option<usize> {
         self.entities.iter().position(|e| e.kind == kind && e.handle == handle && e.is_readable())
     }
@@ -284,7 +287,7 @@ impl PciAddress {
     }
 }
 
-/// As sysfs and lspci write it, where NVIDIA has eight digits and capitals.
+/// Writes the address as sysfs and lspci do. NVIDIA's own form has a longer domain and capitals.
 impl std::fmt::Display for PciAddress {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         write!(f, "{:04x}:{:02x}:{:02x}.{}", self.domain, self.bus, self.device, self.function)

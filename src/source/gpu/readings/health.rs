@@ -2,14 +2,14 @@
 
 use std::time::Instant;
 
-use super::backend::Incident;
-use super::backend::dcgm::constants::DCGM_FR_CLOCKS_EVENT_POWER;
-use super::entity_kind::EntityKind;
-use super::inventory::{Entity, GpuPresence};
-use super::metrics;
-use super::subsystems::subsystems;
 use crate::ids::free_id;
 use crate::metric::Instance;
+use crate::source::gpu::backend::Incident;
+use crate::source::gpu::backend::dcgm::constants::DCGM_FR_CLOCKS_EVENT_POWER;
+use crate::source::gpu::backend::dcgm::subsystems::subsystems;
+use crate::source::gpu::devices::inventory::{Entity, GpuPresence};
+use crate::source::gpu::fields::entity_kind::EntityKind;
+use crate::source::gpu::metrics;
 use crate::source::snapshot::Snapshot;
 use crate::text::printable;
 

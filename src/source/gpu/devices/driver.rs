@@ -13,10 +13,10 @@ const NVIDIA_VENDOR: &str = "0x10de";
 /// Tegra's PCIe root ports have NVIDIA's vendor id too.
 const DISPLAY_CLASS: &str = "0x03";
 const PCI_DEVICES: &str = "/sys/bus/pci/devices";
-/// Of the GPUs that nvidia.ko drives, only a Jetson's has this. It leads into the PCI device.
+/// A link into the PCI device of a Jetson's own GPU. No other GPU under nvidia.ko has one.
 const INTEGRATED_CLOCK: &str = "/sys/class/devfreq/gpu-gpc-0";
 
-/// The error says why there is no GPU for this source.
+/// Checks that the node has a GPU for this source. The error says why it has none.
 pub fn find_gpus(sysroot: &Sysroot) -> Result<(), &'static str> {
     let has = |path| sysroot.join(path).exists();
     // A Jetson with nvgpu loads the driver only for its display.
@@ -28,10 +28,10 @@ pub fn find_gpus(sysroot: &Sysroot) -> Result<(), &'static str> {
         return Err(NONE_BOUND);
     }
     let gpus = bound.unwrap_or_else(|| pci_gpus(sysroot));
-    match has(INTEGRATED_CLOCK) && gpus.iter().all(|gpu| is_integrated(sysroot, gpu)) {
-        true => Err(ONLY_INTEGRATED),
-        false => Ok(()),
+    if has(INTEGRATED_CLOCK) && gpus.iter().all(|gpu| is_integrated(sysroot, gpu)) {
+        return Err(ONLY_INTEGRATED);
     }
+    Ok(())
 }
 
 /// The PCI addresses of the GPUs that the driver has, unless a container hides the list.
@@ -51,8 +51,8 @@ pub fn is_unbound(sysroot: &Sysroot, address: &str) -> bool {
         && sysroot.join(format!("{PCI_DEVICES}/{address}")).exists()
 }
 
-/// An engine of our own needs these for profiling and MIG, and to make the driver's device files.
-/// XIDs are read from the kernel log.
+/// The capabilities that the agent keeps on a node with GPUs. An engine of its own needs them for
+/// profiling and MIG, and to make the driver's device files. `CAP_SYSLOG` is for the kernel log's XIDs.
 pub fn capabilities(sysroot: &Sysroot) -> Vec<Capability> {
     let has_card = || pci_gpus(sysroot).iter().any(|gpu| !is_integrated(sysroot, gpu));
     if find_gpus(sysroot).is_ok() || has_card() {

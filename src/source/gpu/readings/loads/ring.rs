@@ -17,21 +17,23 @@ struct LoadWindow {
     share: f64,
 }
 
-/// Windows without gaps, the newest first. There is at least one.
+/// The windows of time that the driver's samples cover: at least one, the newest first, and with
+/// no gaps between them.
 pub struct LoadRing {
     windows: Vec<LoadWindow>,
-    /// The usual length of one.
+    /// The median length of a window.
     window: Duration,
 }
 
 impl LoadRing {
-    /// `None` if the ring does not reach to the present. `kind` is an `nvmlSamplingType_t`.
+    /// Reads the ring of one `nvmlSamplingType_t`. Gives `None` if it does not reach to the present.
     pub fn read(device: &Device, kind: u32) -> nvml::Result<Option<Self>> {
         let samples = device.load_samples(kind)?;
         Ok(Self::new(&samples, Instant::now(), stamp_now()))
     }
 
-    /// The stamps are the wall clock's, so a gap that is far from the usual is a step of it.
+    /// `stamp` is `now` on the wall clock, which also stamps the samples. A gap between two samples
+    /// that is far from the usual one is taken for a step of that clock, and counts as one window.
     fn new(samples: &[UtilizationSample], now: Instant, stamp: i64) -> Option<Self> {
         let between = |from: i64, until: i64| {
             u64::try_from(until.checked_sub(from)?).ok().map(Duration::from_micros)
@@ -57,7 +59,7 @@ impl LoadRing {
         (!windows.is_empty()).then_some(Self { windows, window })
     }
 
-    /// Whenever the ring is read, it is complete until this long ago.
+    /// The longest time by which the end of the ring can trail the moment at which it is read.
     pub fn lag(&self) -> Duration {
         self.window + LATENESS
     }
@@ -89,11 +91,9 @@ mod tests {
     }
 
     #[test]
+    #[ignore = "needs the ring that was recorded on an H100, under HWPERF_TEST_DATA"]
     fn a_real_ring_sums_to_the_work_that_was_done() {
-        let Some(data) = std::env::var_os("HWPERF_TEST_DATA") else {
-            eprintln!("skipped: HWPERF_TEST_DATA is not set");
-            return;
-        };
+        let data = std::env::var_os("HWPERF_TEST_DATA").expect("HWPERF_TEST_DATA is not set");
         let text = std::fs::read_to_string(std::path::Path::new(&data).join("h100/ring.txt"));
         let row = |line: &str| {
             let (ms, percent) = line.split_once('\t')?;

@@ -1,0 +1,4 @@
+//! The profiling hardware, which the agent shares with users' profilers.
+
+pub mod handover;
+mod stall;
