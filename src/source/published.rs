@@ -153,7 +153,7 @@ mod tests {
     #[test]
     fn nothing_is_copied_for_a_fetch_that_has_ended() {
         let published = published(1);
-        let place = || published.update(|publication| std::ptr::from_mut(publication));
+        let place = || published.update(std::ptr::from_mut);
         let before = place();
         let mut fetch = Fetch::begin(None);
         read(&published, COUNT, &fetch);

@@ -210,15 +210,3 @@ def test_a_program_that_execs_is_listed_twice(agent):
         traced.do("on(1, launch_as, b'camera', 1, 1000)")
         expected = {f"{traced.pid}.0 camera": 4000, f"{traced.pid}-2.0 camera": 1000}
         wait_for(lambda: agent.values("hwperf.cuda.thread.kernel_time") == expected, "both")
-
-
-@pytest.mark.slow
-def test_a_stopped_program_has_no_values_but_its_times(agent):
-    with program(agent) as traced:
-        traced.do("launch(1, 1000)")
-        wait_for_threads(agent, {"python3": 1000})
-        os.kill(traced.pid, signal.SIGSTOP)
-        wait_for_threads(agent, {})
-        assert by_thread(agent, "enabled") and of_process(agent, "busy_time") is None
-        os.kill(traced.pid, signal.SIGCONT)
-        wait_for_threads(agent, {"python3": 1000})

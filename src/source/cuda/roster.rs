@@ -166,3 +166,85 @@ fn take_id(taken: &mut FxHashSet<u32>, inode: u64, name: &str) -> u32 {
     taken.insert(id);
     id
 }
+
+#[cfg(test)]
+mod tests {
+    use nix::sys::memfd::{MFdFlags, memfd_create};
+
+    use super::*;
+    use crate::source::cuda::metrics::{BUSY_TIME, KERNEL_TIME, RUNNING, THREAD_ENABLED};
+    use crate::source::cuda::process::Peer;
+    use crate::source::cuda::table::{Method, RowKey, TableRow};
+
+    const CONNECTION: u64 = 1;
+
+    /// A roster with one running program, and that program's file.
+    fn with_a_program(now: Instant) -> (Roster, File) {
+        let file = File::from(memfd_create("table", MFdFlags::MFD_CLOEXEC).unwrap());
+        file.set_len(FILE_BYTES as u64).unwrap();
+        let id = ProgramId { peer: Peer { pid: 7, uid: 0 }, inode: 1 };
+        let liveness =
+            Liveness::Running { connection: CONNECTION, file: file.try_clone().unwrap() };
+        let mut roster = Roster::default();
+        roster.admit(id, "python3".into(), liveness, now);
+        (roster, file)
+    }
+
+    /// Writes a table in which each time equals the generation.
+    fn write(file: &File, generation: u64) {
+        let key = RowKey::new(b"camera", Method::Cupti);
+        let row = TableRow {
+            key,
+            kernel_time: generation,
+            copy_time: 0,
+            kernels: 1,
+            enabled: generation,
+        };
+        let table = SharedTable {
+            generation,
+            has_cupti: true,
+            busy_time: generation,
+            rows: vec![row],
+            ..SharedTable::default()
+        };
+        file.write_all_at(&table.encode(), table.offset()).unwrap();
+    }
+
+    /// The kernel time, busy time, thread's enabled time and running flag.
+    fn served(roster: &Roster, now: Instant) -> [Option<u64>; 4] {
+        [KERNEL_TIME, BUSY_TIME, THREAD_ENABLED, RUNNING].map(|metric| {
+            let mut values = Values::default();
+            roster.read(metric, now, &mut values);
+            values.first()?.1.as_u64()
+        })
+    }
+
+    #[test]
+    fn a_stopped_program_has_no_values_but_its_times_until_it_goes_on() {
+        let start = Instant::now();
+        let (mut roster, file) = with_a_program(start);
+        let mut fetch = |second| {
+            let now = start + Duration::from_secs(second);
+            roster.refresh(now);
+            served(&roster, now)
+        };
+        write(&file, 1);
+        assert_eq!([fetch(0), fetch(10)], [[Some(1); 4]; 2]);
+        assert_eq!(fetch(11), [None, None, Some(1), Some(1)]);
+        write(&file, 2);
+        assert_eq!(fetch(12), [Some(2), Some(2), Some(2), Some(1)]);
+    }
+
+    #[test]
+    fn an_end_in_the_middle_of_a_fetch_shows_only_in_the_next() {
+        let now = Instant::now();
+        let (mut roster, file) = with_a_program(now);
+        write(&file, 1);
+        roster.refresh(now);
+        write(&file, 2);
+        roster.end(CONNECTION, now);
+        assert_eq!(served(&roster, now), [Some(1); 4]);
+        roster.refresh(now);
+        assert_eq!(served(&roster, now), [Some(2), Some(2), Some(2), Some(0)]);
+    }
+}

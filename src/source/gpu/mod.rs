@@ -78,7 +78,8 @@ impl Gpu {
 
     /// Appends a metric's values as [`Source::read`] does, but does not count as a client's demand.
     pub fn read_published(&self, id: MetricId, fetch: &Fetch, out: &mut Values) {
-        // Profiling values are withheld here too, since a worker that is stuck cannot withdraw them.
+        // Profiling values are withheld here too, since a worker that is stuck cannot withdraw
+        // them.
         if metrics::is_released(id) && !self.context.gpu_gate.is_open() {
             return;
         }
@@ -188,7 +189,8 @@ impl Source for Gpu {
         if is_probe_due && let Some(config) = self.config() {
             self.apply(config);
         }
-        // This timer only serves to log a stuck worker. A worker that recovers wakes the agent itself.
+        // This timer only serves to log a stuck worker. A worker that recovers wakes the agent
+        // itself.
         let fresh_until = self.published.fresh_until().filter(|&limit| limit > now);
         let stuck_check = fresh_until.map(|limit| limit.max(now + STUCK_RECHECK));
         self.control.lock().probe_due.or(stuck_check)

@@ -22,7 +22,8 @@ const FIRST_RETRY: Duration = Duration::from_millis(250);
 pub const LONGEST_RETRY: Duration = Duration::from_secs(60);
 /// Beyond this, connecting and the first discovery count as stuck.
 pub const START_LIMIT: Duration = Duration::from_secs(150);
-/// An engine that has given up is tried again after this, when the XID may have left the kernel log.
+/// An engine that has given up is tried again after this, when the XID may have left the kernel
+/// log.
 const GIVEN_UP_RETRY: Duration = Duration::from_secs(3600);
 const SUSPENDED: &str = "the GPU is idle, and is not read so that it can suspend";
 
@@ -187,7 +188,8 @@ impl SessionLoop {
     }
 
     fn start_over(&mut self) {
-        // If a lock has just ended, the engine is resumed now, since no session may follow this one.
+        // If a lock has just ended, the engine is resumed now, since no session may follow this
+        // one.
         if let Some(session) =
             self.session.as_mut().filter(|_| self.links.context.gpu_gate.is_open())
         {

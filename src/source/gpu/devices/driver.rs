@@ -52,7 +52,8 @@ pub fn is_unbound(sysroot: &Sysroot, address: &str) -> bool {
 }
 
 /// The capabilities that the agent keeps on a node with GPUs. An engine of its own needs them for
-/// profiling and MIG, and to make the driver's device files. `CAP_SYSLOG` is for the kernel log's XIDs.
+/// profiling and MIG, and to make the driver's device files. `CAP_SYSLOG` is for the kernel log's
+/// XIDs.
 pub fn capabilities(sysroot: &Sysroot) -> Vec<Capability> {
     let has_card = || pci_gpus(sysroot).iter().any(|gpu| !is_integrated(sysroot, gpu));
     if find_gpus(sysroot).is_ok() || has_card() {

@@ -139,7 +139,8 @@ impl GpuInventory {
         })
     }
 
-    /// Adds a MIG instance. One that is created again with another profile gets another instance id.
+    /// Adds a MIG instance. One that is created again with another profile gets another instance
+    /// id.
     pub fn add_mig(&mut self, parent: usize, handle: u32, id: u32, profile: &str) -> usize {
         let above = &self.entities[parent];
         let (kind, number, mut instance) = if above.kind == EntityKind::Gpu {

@@ -135,7 +135,8 @@ impl Handover {
     }
 
     fn release(&mut self, backend: &mut dyn Backend) -> Result<()> {
-        // If the agent paused an engine that someone else has paused, it would later end their pause.
+        // If the agent paused an engine that someone else has paused, it would later end their
+        // pause.
         let pause = match self.state {
             ProfilingState::PausedByOthers => EnginePause::Skip,
             _ => EnginePause::Request,

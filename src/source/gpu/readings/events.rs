@@ -1,7 +1,8 @@
 //! Counts of things that happen: throttling and policy violations.
 //!
 //! Violations are judged here, on DCGM's seven conditions, rather than by DCGM's policy module.
-//! That module has one policy for each GPU, so setting ours would replace the site's and outlive us.
+//! That module has one policy for each GPU, so setting ours would replace the site's and outlive
+//! us.
 
 use std::time::Instant;
 

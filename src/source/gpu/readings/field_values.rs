@@ -42,7 +42,8 @@ impl FieldState {
         if last == Some(stamp) {
             return None;
         }
-        // The expiry is on the monotonic clock, so that setting the wall clock back cannot defer it.
+        // The expiry is on the monotonic clock, so that setting the wall clock back cannot defer
+        // it.
         self.expires = Some(at.now + lifetime.saturating_sub(micros(stamp, at.stamp)));
         Some(
             last.map(|last| micros(last, stamp)).filter(|gap| *gap <= lifetime).unwrap_or_default(),

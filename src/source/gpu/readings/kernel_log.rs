@@ -25,7 +25,8 @@ impl KernelLog {
         Some(Self(BufReader::new(file)))
     }
 
-    /// The fatal XIDs in the new lines. Other XIDs are left to the backend, which reports each once.
+    /// The fatal XIDs in the new lines. Other XIDs are left to the backend, which reports each
+    /// once.
     pub fn fatal_xids(&mut self, entities: &[Entity]) -> Vec<Xid> {
         let (mut xids, mut line) = (Vec::new(), Vec::new());
         for _ in 0..MOST_LINES_AT_ONCE {

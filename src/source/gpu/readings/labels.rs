@@ -21,7 +21,8 @@ pub struct FieldLabels {
 }
 
 impl FieldLabels {
-    /// Sets the GPUs whose busy time is sampled. Gives whether the instances have to be published again.
+    /// Sets the GPUs whose busy time is sampled. Gives whether the instances have to be published
+    /// again.
     pub fn set_sampled(&mut self, gpus: Vec<usize>) -> bool {
         std::mem::replace(&mut self.sampled, gpus) != self.sampled
     }

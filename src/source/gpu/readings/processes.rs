@@ -34,7 +34,8 @@ const LOADS: ByLoad<MetricId> = [
 
 struct GpuProcessState {
     instance: Instance,
-    /// The start time in clock ticks since boot, which tells the process from a later one with its pid.
+    /// The start time in clock ticks since boot, which tells the process from a later one with its
+    /// pid.
     started: Option<u64>,
     memory: Option<u64>,
     loads: Option<ByLoad<f64>>,

@@ -53,7 +53,8 @@ impl XidReader {
         }
     }
 
-    /// Adds the new XIDs to `counts`, and writes each GPU's last code into its sample of that field.
+    /// Adds the new XIDs to `counts`, and writes each GPU's last code into its sample of that
+    /// field.
     pub fn read(
         &mut self,
         backend: &mut dyn Backend,

@@ -1,4 +1,5 @@
-//! Who wants the costly readings, and when they will next ask. Fetches write this; the worker reads it.
+//! Who wants the costly readings, and when they will next ask. Fetches write this; the worker reads
+//! it.
 
 use std::time::{Duration, Instant};
 

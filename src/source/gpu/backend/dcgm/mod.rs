@@ -122,7 +122,8 @@ impl DcgmBackend {
         WatchTiming { period: self.interval.period(rate), keep }
     }
 
-    /// Watches the plan's fields, other than profiling. Those that the engine refuses leave the plan.
+    /// Watches the plan's fields, other than profiling. Those that the engine refuses leave the
+    /// plan.
     fn watch_fields(&mut self) -> Result<Vec<Note>> {
         let mut notes = Vec::new();
         let timings = [SampleRate::Fast, SampleRate::Slow, SampleRate::Event]
@@ -296,7 +297,8 @@ impl Backend for DcgmBackend {
     }
 
     fn has_given_up(&mut self) -> Result<bool> {
-        // An engine that gives up blanks its latest XID, so the one to blame is only in the history.
+        // An engine that gives up blanks its latest XID, so the one to blame is only in the
+        // history.
         self.xids.is_due = true;
         self.discovery.are_all_silent(&mut self.connection)
     }

@@ -217,8 +217,8 @@ impl LoadTotals {
         Some(LoadSpan { from, until: now, busy, is_sampled: true })
     }
 
-    /// The span that the ring has newly covered. It ends a fixed time before `now`, and not with the
-    /// ring's last window, so that its length is the time between the two rounds.
+    /// The span that the ring has newly covered. It ends a fixed time before `now`, and not with
+    /// the ring's last window, so that its length is the time between the two rounds.
     fn span_of_ring(&mut self, ring: &LoadRing, now: Instant) -> LoadSpan {
         (self.failures, self.lacks_ring[KERNELS], self.lag) = (0, false, ring.lag());
         self.ring_period = Some((ring.end() - ring.start()).mul_f64(RING_SHARE).max(RETRY));

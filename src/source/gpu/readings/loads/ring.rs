@@ -26,7 +26,8 @@ pub struct LoadRing {
 }
 
 impl LoadRing {
-    /// Reads the ring of one `nvmlSamplingType_t`. Gives `None` if it does not reach to the present.
+    /// Reads the ring of one `nvmlSamplingType_t`. Gives `None` if it does not reach to the
+    /// present.
     pub fn read(device: &Device, kind: u32) -> nvml::Result<Option<Self>> {
         let samples = device.load_samples(kind)?;
         Ok(Self::new(&samples, Instant::now(), stamp_now()))
