@@ -4,6 +4,7 @@ NVML's header comes from NVIDIA's package on PyPI. DCGM's are used if HWPERF_DCG
 directory `dcgmlib` of its source, at 4.6.
 """
 
+import fcntl
 import os
 import re
 import sys
@@ -89,8 +90,12 @@ def _build(name: str, pattern: str, flags: Callable[[Path], Sequence[str]]) -> P
     """Compiles unless that is already done. `flags` is given a directory for files of its own."""
     output = REPO / "target/qa/gpu" / name
     newest = max(file.stat().st_mtime for file in [Path(__file__), *SOURCES.rglob("*.[ch]")])
-    if not output.exists() or output.stat().st_mtime < newest:
-        output.parent.mkdir(parents=True, exist_ok=True)
+    output.parent.mkdir(parents=True, exist_ok=True)
+    # Parallel tests ask for the same file at once, and one of them compiles it.
+    with open(f"{output}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if output.exists() and output.stat().st_mtime >= newest:
+            return output
         files = [*SOURCES.glob(pattern), *SOURCES.glob("world/*.c")]
         with tempfile.TemporaryDirectory(dir=output.parent) as scratch:
             draft = Path(scratch, name)

@@ -15,6 +15,7 @@ class GpuNode:
     def __init__(self, pmcd: Pmcd) -> None:
         self.pmcd = pmcd
         self.world: World | None = None
+        self.started = time.monotonic_ns()
 
     def build(self, **options: Any) -> World:
         self.world = World(self.pmcd.dir, **options)
@@ -31,6 +32,7 @@ class GpuNode:
         world = self.world or self.build()
         if engine == "unix" and not world.engine:
             world.start_engine()
+        self.started = time.monotonic_ns()
         self.pmcd.start(world.config(engine, interval, extra), **options)
         self.pmcd.wait_for_state("gpu", *states)
         return world
@@ -64,11 +66,18 @@ class GpuNode:
         target = self.value("gpu.engine.samples") + rounds
         self.wait("gpu.engine.samples", "", lambda count: count >= target)
 
-    def catch_up(self, instance: str = "gpu0") -> None:
-        """Waits until the totals include everything until now. They trail by a window."""
-        time.sleep(0.3)
-        before = self.value("gpu.enabled", instance)
-        self.wait("gpu.enabled", instance, lambda enabled: enabled > before)
+    def wait_until_measured(self, seconds: float, instance: str = "gpu0") -> None:
+        """Waits until the totals cover so many seconds. That is long, so it looks seldom."""
+
+        def is_measured() -> bool:
+            time.sleep(0.2)
+            return bool(self.value("gpu.enabled", instance) >= seconds * 1e9)
+
+        wait_for(is_measured, f"{seconds} s to be measured", timeout=60)
+
+    def catch_up(self) -> None:
+        """Waits until the totals include everything until now, however late they are published."""
+        self.wait_until_measured((time.monotonic_ns() - self.started) / 1e9)
 
     def growth(self, *names: str, instance: str = "gpu0") -> list[float]:
         """By how much counters rise over the same ten samples."""

@@ -8,8 +8,6 @@ import struct
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-import pytest
-
 from harness import NOBODY, TOOL, cuda, wait_for
 from harness.cuda import by_thread, of_process, program, wait_for_threads
 
@@ -116,7 +114,6 @@ def test_one_users_quotas_leave_room_for_another(agent, root):
         assert len(agent.values(running)) == 128 + 1
 
 
-@pytest.mark.slow
 def test_a_client_that_says_nothing_is_dropped(agent):
     with connect(agent) as client:
         assert client.recv(1000) == b"the program sent nothing in time\n"

@@ -74,7 +74,6 @@ def test_without_an_agent_cupti_is_left_alone(agent):
         assert f"no agent at {agent.lockfile}.cuda" in complaint(traced)
 
 
-@pytest.mark.slow
 def test_an_agent_that_does_not_answer_only_delays_the_start(pmcd):
     with socket.socket(socket.AF_UNIX) as silent:
         silent.bind(f"{pmcd.dir}/lock.cuda")

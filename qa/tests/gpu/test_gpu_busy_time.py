@@ -2,59 +2,39 @@
 
 import os
 import time
-from contextlib import ExitStack
+from contextlib import nullcontext
 
 import pytest
 
-from harness import gpu_calls, gpu_faults, gpu_loads
+from harness import gpu_calls, gpu_faults, gpu_loads, wait_for
 from harness.gpu import H100, MIB
 from harness.gpu_loads import SECOND
-from harness.gpu_node import GpuNode
-from harness.pmcd import Pmcd
-
-pytestmark = pytest.mark.slow
 
 ENGINES = ["nvml", "embedded"]
 # Seconds: a period, and the busy time in it.
 BEATS = [(0.02, 0.006), (1, 0.5), (2, 0.3)]
 LOADS = [(period, busy, period * n / 7) for period, busy in BEATS for n in range(7)]
-SETUPS = [(engine, interval) for engine in ENGINES for interval in ("100ms", "1s", "10s")]
-UNDER_THE_LOCK = ("nvml", "500ms")
+SETUPS = [(engine, interval, False) for engine in ENGINES for interval in ("100ms", "1s", "10s")]
 
 
-@pytest.fixture(scope="module")
-def busy_times():
-    """By setup, the measured and the true seconds of each load. They all run at once."""
-    with ExitStack() as stack:
-        nodes = {s: GpuNode(stack.enter_context(Pmcd())) for s in [*SETUPS, UNDER_THE_LOCK]}
-        for (engine, interval), node in nodes.items():
-            world = node.build(gpus=len(LOADS), models=[H100])
-            for gpu in range(world.gpus):
-                gpu_loads.idle(world, gpu)
-            node.start(engine, 'fields = ["hwperf.gpu.time.busy"]', interval=interval)
-            node.wait("gpu.time.busy", f"gpu{world.gpus - 1}", 0)
-        stack.enter_context(nodes[UNDER_THE_LOCK].pmcd.locked("gpu"))
-        loads = {}
-        for setup, node in nodes.items():
-            at = gpu_loads.next_window(node.world, 0) + 3 * SECOND
-            loads[setup] = [
-                gpu_loads.start(node.world, gpu, period, busy, 8, at=at, phase=phase)
-                for gpu, (period, busy, phase) in enumerate(LOADS)
-            ]
-        results = {}
-        for setup, node in nodes.items():
-            loads[setup][-1].wait()
-            node.catch_up()
-            busy = node.values("gpu.time.busy")
-            measured = [busy[f"gpu{gpu}"] / 1e9 for gpu in range(len(LOADS))]
-            results[setup] = measured, [load.busy_seconds() for load in loads[setup]]
-        return results
-
-
-@pytest.mark.parametrize("setup", [*SETUPS, UNDER_THE_LOCK], ids="-".join)
-def test_busy_time_is_true_at_every_period_and_phase(busy_times, setup):
-    measured, true = busy_times[setup]
-    assert measured == pytest.approx(true, rel=0.03)
+@pytest.mark.parametrize(("engine", "interval", "is_locked"), [*SETUPS, ("nvml", "500ms", True)])
+def test_busy_time_is_true_at_every_period_and_phase(node, engine, interval, is_locked):
+    world = node.build(gpus=len(LOADS), models=[H100])
+    for gpu in range(world.gpus):
+        gpu_loads.idle(world, gpu)
+    node.start(engine, 'fields = ["hwperf.gpu.time.busy"]', interval=interval)
+    node.wait("gpu.time.busy", f"gpu{world.gpus - 1}", 0)
+    with node.pmcd.locked("gpu") if is_locked else nullcontext():
+        at = gpu_loads.next_window(world, 0) + 2 * SECOND
+        loads = [
+            gpu_loads.start(world, gpu, period, busy, 8, at=at, phase=phase)
+            for gpu, (period, busy, phase) in enumerate(LOADS)
+        ]
+        loads[-1].wait()
+        node.catch_up()
+        served = node.values("gpu.time.busy")
+    measured = [served[f"gpu{gpu}"] / 1e9 for gpu in range(world.gpus)]
+    assert measured == pytest.approx([load.busy_seconds() for load in loads], rel=0.03)
 
 
 def start_idle(node, engine, gpus=1, interval="200ms", **options):
@@ -84,7 +64,10 @@ def test_a_lone_process_has_the_busy_time_and_those_that_share_a_gpu_have_none(n
 
     expected = {"gpu0": 0, "gpu1": 2.1, "gpu2": 2.1}
     assert seconds("time.unattributed") == pytest.approx(expected, abs=0.06)
-    assert seconds("proc.time.busy") == pytest.approx({"gpu0": 1.5, "gpu2": 0}, abs=0.045)
+    # However late the rounds were, the lone process has just what its GPU has.
+    whole = seconds("time.busy")["gpu0"]
+    assert seconds("proc.time.busy") == pytest.approx({"gpu0": whole, "gpu2": 0}, abs=0.002)
+    assert whole == pytest.approx(alone.busy_seconds(), rel=0.03)
     assert "gpu1" not in seconds("proc.utilization")
     assert seconds("time.memory")["gpu0"] == pytest.approx(0.2 * 1.5, rel=0.05)
 
@@ -102,9 +85,15 @@ def test_energy_and_the_coders_are_of_the_same_time_as_enabled(node, engine):
     node.build(gpus=1).grow(0, energy_joules=300)
     node.start(engine, interval="100ms")
     names = "gpu.enabled", "gpu.energy", "gpu.time.encoder", "gpu.time.decoder"
-    enabled, millijoules, encoder, decoder = node.growth(*names)
-    assert 1e6 * millijoules / enabled == pytest.approx(300, rel=0.15)
-    assert (encoder / enabled, decoder / enabled) == pytest.approx((0.05, 0.06), abs=0.006)
+
+    def has_true_watts():
+        enabled, millijoules, encoder, decoder = node.growth(*names)
+        assert (encoder / enabled, decoder / enabled) == pytest.approx((0.05, 0.06), abs=0.006)
+        return 1e6 * millijoules / enabled == pytest.approx(300, rel=0.15)
+
+    # A round that is held up between its calls spoils one span. Energy from the engine's cache,
+    # which is renewed every 3 s, would spoil every one.
+    wait_for(has_true_watts, "a span of ten rounds with the true power")
 
 
 @pytest.mark.parametrize("engine", ENGINES)
@@ -117,7 +106,7 @@ def test_without_the_ring_samples_do_not_lock_on_to_a_beat_and_say_what_they_are
     else:
         world.nvml.unlink()
     node.start(engine, interval="400ms")
-    node.wait("gpu.enabled", "gpu0", lambda enabled: enabled > 10e9)
+    node.wait_until_measured(10)
     totals = node.pmcd.fetch("hwperf.gpu.time.busy", "hwperf.gpu.enabled").values()
     # A fixed beat would give 0 or 1. These are five standard deviations.
     busy, enabled = ([values[gpu] for gpu in ("gpu0", "gpu1")] for values in totals)
@@ -154,7 +143,7 @@ def test_gpm_samples_are_never_too_close(node, engine):
 
 def test_profiling_counts_until_the_lock(node):
     world = start_idle(node, "nvml", interval="1s")
-    load = gpu_loads.start(world, 0, 1, 1, 0.5)
+    load = gpu_loads.start(world, 0, 1, 1, 0.5, phase=0.4)
     load.wait()
     with node.pmcd.locked("gpu"):
         samples = gpu_calls.counts(world)["nvmlGpmSampleGet"]

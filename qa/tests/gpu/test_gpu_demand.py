@@ -1,9 +1,8 @@
-"""Costly readings follow the clients. The schedule's own cases are in schedule.rs and demand.rs."""
+"""Costly readings follow the clients. The schedule's own cases are in gpu/schedule."""
 
 import ctypes
 import itertools
 import os
-import statistics
 import time
 
 import pytest
@@ -12,8 +11,6 @@ from pcp import pmapi
 
 from harness import gpu_calls, wait_for
 from harness.gpu import H100
-
-pytestmark = pytest.mark.slow
 
 
 def test_with_no_client_the_costly_calls_are_rare_and_a_lone_fetch_has_values(node):
@@ -49,12 +46,17 @@ def test_a_regular_client_is_read_ahead_of_and_gets_no_false_rate(node):
         return now - context.pmExtractValue(*value, PM_TYPE_U64, PM_TYPE_U64).ull / 1000
 
     time.sleep(4)
-    start, ages = time.monotonic(), []
-    for n in range(7):
-        time.sleep(max(0, start + 1.3 * n - time.monotonic()))
-        ages.append(age())
-    assert ages[0] > 2 and ages[1] is None
-    assert statistics.median(ages[2:]) < 0.5, ages
+    assert age() > 2
+    time.sleep(1.3)
+    assert age() is None
+
+    def is_read_ahead():
+        time.sleep(1.3)
+        seconds = age()
+        # A reading that was taken only in answer to the previous fetch would be 1.3 s old.
+        return seconds is not None and seconds < 0.65
+
+    wait_for(is_read_ahead, "a reading from just before the fetch")
 
 
 def test_a_new_process_is_found_by_its_memory_between_rounds(node):

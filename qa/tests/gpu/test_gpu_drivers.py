@@ -8,8 +8,6 @@ from harness import gpu_details, gpu_faults
 from harness.gpu import H100, MIB
 from harness.gpu_build import DRIVERS
 
-pytestmark = pytest.mark.slow
-
 TIMES = {"sw_thermal": 11, "hw_thermal": 12, "hw_power_brake": 13}
 ALL = 'fields = ["all"]'
 

@@ -127,7 +127,6 @@ def start_with_a_csv_that_can_hang(node, states):
     return csv
 
 
-@pytest.mark.slow
 def test_a_reload_with_a_hung_csv_keeps_its_fields_and_blocks_nothing(node):
     csv = start_with_a_csv_that_can_hang(node, ["ok"])
     agent = node.pmcd.agent_pid()
@@ -149,7 +148,6 @@ def test_a_reload_with_a_hung_csv_keeps_its_fields_and_blocks_nothing(node):
     assert node.pmcd.agent_pid() == agent
 
 
-@pytest.mark.slow
 def test_the_agent_starts_with_a_hung_csv_and_reads_it_later(node):
     (node.pmcd.dir / "hung").touch()
     csv = start_with_a_csv_that_can_hang(node, ["degraded"])

@@ -8,8 +8,6 @@ import pytest
 from harness import TOOL, gpu_calls, gpu_faults, run, wait_for
 from harness.gpu_build import DRIVERS
 
-pytestmark = pytest.mark.slow
-
 
 def expect_no_alarm(node, remark):
     node.wait_for_reason(remark)

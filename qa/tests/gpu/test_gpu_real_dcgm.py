@@ -112,6 +112,8 @@ def test_the_nvml_backend_agrees_with_dcgm_on_the_same_nvml(node, dcgm):
         node.pmcd.halt()
         start(node, dcgm, engine, extra='fields = ["all"]')
         node.wait("gpu.prof.cycles.fp16", "gpu1", 60)
+        # DCGM's other profiling fields may come a round later.
+        node.settle()
         own = ("engine", "health", "enabled", "covered", "time", "bytes", "unsupported")
         served = node.pmcd.fetch("hwperf.gpu").items()
         return {

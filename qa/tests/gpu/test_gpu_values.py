@@ -7,14 +7,22 @@ import pytest
 
 from harness import gpu, run, wait_for
 from harness.gpu import A100, DRIVER, GEFORCE, H100, MIB
+from harness.gpu_node import GpuNode
+from harness.pmcd import Pmcd
+
+BACKENDS = ["dcgm3", "dcgm4", "nvml"]
 
 
-@pytest.fixture(params=["dcgm3", "dcgm4", "nvml"])
-def engine(request, node):
-    """The name of an engine for two GPUs that it can profile."""
-    is_nvml = request.param == "nvml"
-    node.build(major=3 if request.param == "dcgm3" else 4, models=[H100 if is_nvml else A100])
+def build_for(node, backend):
+    """Makes two GPUs that the backend can profile, and gives the name of its engine."""
+    is_nvml = backend == "nvml"
+    node.build(major=3 if backend == "dcgm3" else 4, models=[H100 if is_nvml else A100])
     return "nvml" if is_nvml else "embedded"
+
+
+@pytest.fixture(params=BACKENDS)
+def engine(request, node):
+    return build_for(node, request.param)
 
 
 DEFAULT_VALUES = {
@@ -52,23 +60,49 @@ DEFAULT_VALUES = {
 }
 
 
-def test_the_default_set_has_true_values(node, engine):
-    node.start(engine)
-    node.wait("gpu.prof.sm_active", "gpu1", lambda value: value)
-    served = node.pmcd.fetch("hwperf.gpu")
-    found = {name: served[f"hwperf.gpu.{name}"].get("gpu1") for name in DEFAULT_VALUES}
-    assert found == pytest.approx(DEFAULT_VALUES)
-    assert served["hwperf.gpu.system.driver_version"] == {"": DRIVER}
-    assert served["hwperf.gpu.count"] == {"": 2}
-    assert served["hwperf.gpu.engine.name"] == {"": engine}
-    assert served["hwperf.gpu.clock.video"] == {}
-    assert served["hwperf.gpu.fan"] == {}
-    assert "fan" in served["hwperf.gpu.unsupported"]["gpu0"].split()
+@pytest.fixture(scope="class", params=BACKENDS)
+def started(request):
+    """A node that tests share, and the name of its engine. They must only read it."""
+    with Pmcd() as pmcd:
+        node = GpuNode(pmcd)
+        engine = build_for(node, request.param)
+        node.start(engine)
+        yield node, engine
 
-    labels = node.instances("gpu.power")["gpu1"]
-    assert (labels["id"], labels["bus_id"]) == (0x1900, "0000:19:00.0")
-    assert (labels["gpu"], labels["minor"], labels["units"]) == (1, 0, "mW")
-    assert labels["uuid"].startswith("GPU-00000001") and labels["model"] in (A100, H100)
+
+@pytest.mark.xdist_group("gpu-defaults")
+class TestTheDefaultConfig:
+    def test_the_default_set_has_true_values(self, started):
+        node, engine = started
+        node.wait("gpu.prof.sm_active", "gpu1", lambda value: value)
+        served = node.pmcd.fetch("hwperf.gpu")
+        found = {name: served[f"hwperf.gpu.{name}"].get("gpu1") for name in DEFAULT_VALUES}
+        assert found == pytest.approx(DEFAULT_VALUES)
+        assert served["hwperf.gpu.system.driver_version"] == {"": DRIVER}
+        assert served["hwperf.gpu.count"] == {"": 2}
+        assert served["hwperf.gpu.engine.name"] == {"": engine}
+        assert served["hwperf.gpu.clock.video"] == {}
+        assert served["hwperf.gpu.fan"] == {}
+        assert "fan" in served["hwperf.gpu.unsupported"]["gpu0"].split()
+
+        labels = node.instances("gpu.power")["gpu1"]
+        assert (labels["id"], labels["bus_id"]) == (0x1900, "0000:19:00.0")
+        assert (labels["gpu"], labels["minor"], labels["units"]) == (1, 0, "mW")
+        assert labels["uuid"].startswith("GPU-00000001") and labels["model"] in (A100, H100)
+
+    def test_gauges_accumulate_into_counters(self, started):
+        node, _ = started
+        node.wait("gpu.prof.time.sm_active", "gpu0", lambda value: value)
+        busy, enabled, sm, sent, profiled = node.growth(
+            "gpu.time.busy",
+            "gpu.enabled",
+            "gpu.prof.time.sm_active",
+            "gpu.prof.bytes.pcie_tx",
+            "gpu.prof.enabled",
+        )
+        assert busy / enabled == pytest.approx(0.75, abs=0.0051)
+        assert sm / profiled == pytest.approx(0.60)
+        assert sent / (profiled / 1e9) == pytest.approx(100 * MIB, rel=1e-4)
 
 
 def test_descriptors_are_served_without_a_gpu(pmcd, tmp_path):
@@ -88,21 +122,6 @@ def test_descriptors_are_served_without_a_gpu(pmcd, tmp_path):
     assert not any(pmcd.fetch("hwperf.mig", "hwperf.nvlink", "hwperf.gpu.power").values())
     threads = run("ps", "-T", "-o", "comm=", "-p", pmcd.agent_pid()).stdout.split()
     assert "gpu" not in threads
-
-
-def test_gauges_accumulate_into_counters(node, engine):
-    node.start(engine)
-    node.wait("gpu.prof.time.sm_active", "gpu0", lambda value: value)
-    busy, enabled, sm, sent, profiled = node.growth(
-        "gpu.time.busy",
-        "gpu.enabled",
-        "gpu.prof.time.sm_active",
-        "gpu.prof.bytes.pcie_tx",
-        "gpu.prof.enabled",
-    )
-    assert busy / enabled == pytest.approx(0.75, abs=0.0051)
-    assert sm / profiled == pytest.approx(0.60)
-    assert sent / (profiled / 1e9) == pytest.approx(100 * MIB, rel=1e-4)
 
 
 def test_a_counter_rises_on_through_a_driver_reset(node, engine):

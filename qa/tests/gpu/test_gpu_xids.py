@@ -7,8 +7,6 @@ import pytest
 from harness import gpu_faults
 from harness.gpu import H100
 
-pytestmark = pytest.mark.slow
-
 
 @pytest.mark.parametrize(
     ("engine", "driver", "major", "has_log", "names_code"),
