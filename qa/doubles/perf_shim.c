@@ -4,8 +4,8 @@
  * Events count at steady rates. It imitates what the agent must cope with: groups too large for
  * a PMU, multiplexing, pinned rivals, Intel's slots leader, CPU hotplug and failing opens.
  * qa/harness/pmu.py steers it through the file named by HWPERF_PERF_SHIM. While a file of that
- * name plus .stall-open or .stall-close exists, opening a group's member or closing does not return.
- * With .stall-stop, the same goes for disabling a group on any thread named perf-stop.
+ * name plus .stall-open, .stall-close or .stall-disable exists, opening a group's member, closing,
+ * or disabling a group on CPU 0 does not return.
  */
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -20,7 +20,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <sys/prctl.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <time.h>
@@ -28,18 +27,15 @@
 
 enum { RULES = 512, TYPES = 256, CPUS = 4096, FDS = 1 << 17 };
 
-/* The one layout that read_group() writes. */
-enum {
-    READ_FORMAT = PERF_FORMAT_GROUP | PERF_FORMAT_ID | PERF_FORMAT_TOTAL_TIME_ENABLED
-        | PERF_FORMAT_TOTAL_TIME_RUNNING
-};
+/* The layout that read_group() writes. PERF_FORMAT_ID may be added to it. */
+enum { READ_FORMAT = PERF_FORMAT_GROUP | PERF_FORMAT_TOTAL_TIME_ENABLED | PERF_FORMAT_TOTAL_TIME_RUNNING };
 
 /* qa/harness/pmu.py declares these too. */
 struct rule { int64_t type, config, cpu, error, cost, gauge, head_start, fixed_only, work_us; double rate, step; };
 struct pmu { int64_t counters, core, needs_slots; };
 struct cpu { int64_t offline, generation, pinned; };
 struct control {
-    int64_t opens, reads, open_now, on_now, overbooked, disable_us, rule_count;
+    int64_t opens, reads, open_now, on_now, overbooked, rule_count;
     int64_t reads_of[TYPES];
     struct rule rules[RULES];
     struct pmu pmus[TYPES];
@@ -148,7 +144,7 @@ static long open_event(const struct perf_event_attr *attr, int cpu, int leader_f
     control->opens++;
     if (cpu < 0 || cpu >= CPUS || attr->type >= TYPES || (leader && leader->cpu != cpu))
         return -EINVAL;
-    if (attr->read_format != READ_FORMAT)
+    if ((attr->read_format & ~PERF_FORMAT_ID) != READ_FORMAT)
         abort();
     if (control->cpus[cpu].offline)
         return -ENODEV;
@@ -170,7 +166,8 @@ static long open_event(const struct perf_event_attr *attr, int cpu, int leader_f
     if (fd >= FDS || !event)
         abort();
     *event = (struct event){ .type = attr->type, .config = attr->config, .rule = rule, .cpu = cpu,
-                             .id = control->opens, .count = rule->head_start,
+                             .id = attr->read_format & PERF_FORMAT_ID ? control->opens : 0,
+                             .count = rule->head_start,
                              .leader = leader ? leader : event };
     if (leader) {
         struct event *last = leader;
@@ -209,22 +206,24 @@ static void count_work(struct event *group)
 
 static ssize_t read_group(struct event *group, uint64_t *words, size_t size)
 {
-    size_t count = 0;
+    size_t count = 0, width = group->id ? 2 : 1;
     control->reads++;
     control->reads_of[group->type]++;
     advance(group);
     count_work(group);
     /* Hotplug leaves a group with only its leader. */
     for (struct event *member = group; member; member = is_dead(group) ? NULL : member->next_member) {
-        if ((5 + 2 * count) * sizeof *words > size)
+        uint64_t *slot = words + 3 + width * count++;
+        if ((3 + width * count) * sizeof *words > size)
             return -ENOSPC;
-        words[3 + 2 * count] = member->rule->gauge ? (uint64_t)(int64_t)member->rule->rate : (uint64_t)member->count;
-        words[4 + 2 * count++] = member->id;
+        slot[0] = member->rule->gauge ? (uint64_t)(int64_t)member->rule->rate : (uint64_t)member->count;
+        if (group->id)
+            slot[1] = member->id;
     }
     words[0] = count;
     words[1] = group->enabled;
     words[2] = group->running;
-    return (3 + 2 * count) * sizeof *words;
+    return (3 + width * count) * sizeof *words;
 }
 
 static void close_event(struct event *event)
@@ -311,13 +310,8 @@ int ioctl(int fd, unsigned long request, ...)
     va_end(list);
     if (!is_ours(fd))
         return REAL(ioctl)(fd, request, argument);
-    if (request == PERF_EVENT_IOC_DISABLE && control->disable_us) {
-        char thread[16] = "";
-        usleep(control->disable_us);
-        prctl(PR_GET_NAME, thread);
-        if (strcmp(thread, "perf-stop") == 0)
-            stall("stall-stop");
-    }
+    if (request == PERF_EVENT_IOC_DISABLE && events[fd]->cpu == 0)
+        stall("stall-disable");
     pthread_mutex_lock(&mutex);
     struct event *group = events[fd];
     int on = request == PERF_EVENT_IOC_ENABLE;

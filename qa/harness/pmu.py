@@ -43,7 +43,7 @@ class _Cpu(ctypes.Structure):
 
 class _Control(ctypes.Structure):
     _fields_ = [
-        *_integers("opens reads open_now on_now overbooked disable_us rule_count"),
+        *_integers("opens reads open_now on_now overbooked rule_count"),
         ("reads_of", ctypes.c_int64 * 256),
         ("rules", Rule * 512),
         ("pmus", _Pmu * 256),
@@ -54,7 +54,7 @@ class _Control(ctypes.Structure):
 class SimulatedNode(Machine):
     """`kernel` counts `opens` and `reads`, descriptors `open_now` and groups `on_now`.
     `overbooked` counts the groups that did not fit when they were enabled, for which Linux would
-    have started its multiplexing timer. Set `disable_us` to make disabling a group slow.
+    have started its multiplexing timer.
 
     An event that no rule names counts a million a second.
     """

@@ -1,4 +1,4 @@
-"""Changing the events delays neither a fetch nor the lock, and disturbs no event that stays."""
+"""Changing the events delays neither a fetch nor the lock, and disturbs no group that stays."""
 
 import errno
 import fcntl
@@ -72,18 +72,19 @@ def stalled(node, call, events):
 
 @pytest.mark.parametrize("call", ["open", "close"])
 def test_a_stuck_reload_holds_up_no_fetch_lock_or_status(pmcd, call):
-    # One group loses a member, one goes, and one is new.
-    node = start(pmcd, software(1, 2, 3) | raw(4, 5))
-    with stalled(node, call, software(1, 3, 6, 7)):
+    # The software group is replaced, the group of raw events stays, and the braces go.
+    staying = raw(4, 5)
+    node = start(pmcd, software(1, 2, 3) | staying | {"g": "{r8,r9}"})
+    with stalled(node, call, software(1, 3, 6, 7) | staying):
         assert pmcd.has("hwperf.event.e6.value") and not pmcd.has("hwperf.event.e2.value")
-        assert_counted(pmcd, 1, 3)
+        assert_counted(pmcd, 1, 3, 4, 5)
         with pmcd.locked("cpu"):
             assert node.kernel.on_now == 0
             wait_for(lambda: "released" in pmcd.tool("status").stdout, "the status")
-        assert_counted(pmcd, 1, 3)
-        assert node.kernel.on_now == 2 * CPUS
-    wait_for(lambda: node.kernel.open_now == 4 * CPUS, "the rest of the reload")
-    assert_counted(pmcd, 1, 3, 6, 7)
+        assert_counted(pmcd, 1, 3, 4, 5)
+        assert node.kernel.on_now == (3 if call == "open" else 2) * CPUS
+    wait_for(lambda: node.kernel.open_now == 6 * CPUS, "the rest of the reload")
+    assert_counted(pmcd, 1, 3, 4, 5, 6, 7)
 
 
 def test_an_event_that_was_being_opened_stays_off_under_the_lock(pmcd):
@@ -108,15 +109,43 @@ def test_a_stuck_close_holds_up_no_later_reload_or_signal(pmcd):
         wait_for(lambda: not kernel.is_running(pid), "the agent's end")
 
 
-@pytest.mark.parametrize("kind", [software, raw])
-def test_only_the_events_that_change_are_opened_or_closed(pmcd, kind):
-    node = start(pmcd, kind(1, 2, 3, 4))
+@pytest.mark.parametrize(("edited", "other"), [(software, raw), (raw, software)])
+def test_only_the_group_that_changes_is_replaced_and_its_totals_go_on(pmcd, edited, other):
+    node = start(pmcd, edited(1, 2, 3, 4) | other(6, 7))
+    assert_counted(pmcd, 1, 3)
+    opens, before = node.kernel.opens, pmcd.values("hwperf.event.e3.value")
+    with stalled(node, "close", edited(1, 3, 4, 5) | other(6, 7)):
+        assert_counted(pmcd, 1, 3, 4, 5, 6, 7)
+        values = pmcd.fetch("hwperf.event")
+    assert node.kernel.opens - opens == 4 * CPUS
+    for cpu, count in before.items():
+        # The new event has the time of the new group alone.
+        since_the_swap = values["hwperf.event.e5.enabled"][cpu] * 3 / 1e3
+        assert values["hwperf.event.e3.value"][cpu] - since_the_swap >= count - 20
+    wait_for(lambda: node.kernel.open_now == 6 * CPUS, "the old group to be closed")
+    assert_counted(pmcd, 1, 3, 4, 5, 6, 7)
+
+
+def test_a_renamed_event_keeps_its_group_and_starts_from_nothing(pmcd):
+    node = start(pmcd, software(1, 2))
+    assert_counted(pmcd, 1, 2)
     opens = node.kernel.opens
-    reload(pmcd, config(kind(1, 3, 4, 5)))
-    assert_counted(pmcd, 1, 3, 4, 5)
-    wait_for(lambda: node.kernel.open_now == 4 * CPUS, "one event to be closed")
-    assert node.kernel.opens - opens == CPUS
-    assert_counted(pmcd, 1, 3, 4, 5)
+    reload(pmcd, config(software(1) | {"renamed": "software/config=2/"}))
+    wait_for(lambda: pmcd.values("hwperf.event.renamed.value"), "values")
+    values = pmcd.fetch("hwperf.event")
+    assert values["hwperf.event.renamed.enabled"]["cpu0"] < values["hwperf.event.e1.enabled"]["cpu0"]
+    assert node.kernel.opens == opens
+
+
+def test_an_event_that_is_tried_again_disturbs_none_that_did_open(pmcd):
+    node = SimulatedNode(pmcd)
+    refusal = node.rule(SOFTWARE, 2, error=errno.EMFILE, rate=2e6)
+    node.start(config(software(1, 2)))
+    refusal.error = 0
+    assert_counted(pmcd, 1, 2)
+    values = pmcd.fetch("hwperf.event")
+    assert node.kernel.on_now == node.kernel.open_now == 2 * CPUS
+    assert values["hwperf.event.e2.enabled"]["cpu0"] < values["hwperf.event.e1.enabled"]["cpu0"]
 
 
 def test_a_removed_leader_keeps_no_hardware_counter(pmcd):
@@ -126,14 +155,13 @@ def test_a_removed_leader_keeps_no_hardware_counter(pmcd):
     assert_counted(pmcd, 2, 3)
 
 
-@pytest.mark.slow
-def test_events_added_one_by_one_do_not_end_as_a_group_each(pmcd):
+def test_events_added_one_by_one_stay_one_group(pmcd):
     node = start(pmcd, software(1, 2))
-    for last in range(3, 9):
+    for last in range(3, 6):
         reload(pmcd, config(software(*range(1, last + 1))))
         assert_counted(pmcd, last)
-        assert node.kernel.on_now <= 4 * CPUS
-    assert_counted(pmcd, *range(1, 9))
+        assert node.kernel.on_now == CPUS
+    assert_counted(pmcd, *range(1, 6))
 
 
 def test_the_lock_hides_no_fault(pmcd):
@@ -154,7 +182,7 @@ def event_ids(pid):
 
 
 @pytest.mark.parametrize("removed", ["a", "b"])
-def test_removing_a_real_tracepoint_closes_that_one_alone(root, pmcd, removed):
+def test_removing_a_real_tracepoint_closes_it_and_the_rest_count_on(root, pmcd, removed):
     calls = {"a": "getpgid", "b": "getsid", "c": "getpriority"}
     files = " ".join(
         f"/sys/kernel/tracing/events/syscalls/sys_enter_{c}/id" for c in calls.values()
@@ -169,8 +197,8 @@ def test_removing_a_real_tracepoint_closes_that_one_alone(root, pmcd, removed):
     before = event_ids(pid)
     del events[removed]
     reload(pmcd, config(events, cpus="0"))
-    wait_for(lambda: len(event_ids(pid)) == len(before) - 1, "one event to be closed")
-    assert event_ids(pid) < before
+    wait_for(lambda: not event_ids(pid) & before, "the old group to be closed")
+    assert (len(before), len(event_ids(pid))) == (3, 2)
 
     name = "hwperf.event.c.value"
     count = pmcd.value(name, "cpu0")

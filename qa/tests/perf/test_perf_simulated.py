@@ -1,15 +1,15 @@
 """The perf source on a simulated two-socket node: reads, scheduling, hotplug and failures."""
 
 import errno
-import os
 import resource
 import select
 import subprocess
 import time
+from pathlib import Path
 
 import pytest
 
-from harness import TOOL, kernel, wait_for
+from harness import TOOL, wait_for
 from harness.pmu import HARDWARE, RAW, STEADY, SimulatedNode, steady_node
 
 FRESH = '[perf]\nmin_interval = "0s"\n'
@@ -66,36 +66,26 @@ def test_512_cpus_with_12_events_make_one_read_for_each_group(pmcd):
     assert reads_by(node, "hwperf.cpu", "hwperf.event") == 512 * 2 == node.kernel.on_now
 
 
-def test_a_hand_over_waits_for_every_thread_that_is_stopping_a_group(pmcd):
-    if len(os.sched_getaffinity(0)) < 2:
-        pytest.skip("needs two CPUs")
+def test_a_hand_over_waits_until_the_last_group_has_stopped(pmcd):
     node = steady_node(pmcd)
-    node.grow(64)
     node.start(IPC)
-    counting(pmcd, "hwperf.cpu.cycles", 64)
-    pid = pmcd.agent_pid()
-
-    def has_a_stopper():
-        return "perf-stop" in {kernel.status(pid, "Name", one) for one in kernel.threads(pid)}
-
-    wait_for(has_a_stopper, "a thread to help")
-    stall = node.file.with_suffix(".stall-stop")
+    counting(pmcd, "hwperf.cpu.cycles", 16)
+    stall = node.file.with_suffix(".stall-disable")
     stall.touch()
-    node.kernel.disable_us = 20_000
     command = [TOOL, "lock", "-f", pmcd.lockfile, "--", "cat"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
     with subprocess.Popen(command, **pipes) as user:
         try:
             user.stdin.write(b"started\n")
-            wait_for(lambda: node.kernel.on_now <= 3, "all but the stalled groups to stop")
+            wait_for(Path(f"{stall}.waiting").exists, "a group that is slow to stop")
             assert not select.select([user.stdout], [], [], 0.5)[0]
             assert node.kernel.on_now > 0
         finally:
             stall.unlink()
         assert user.stdout.readline() == b"started\n"
         assert node.kernel.on_now == 0
-    counting(pmcd, "hwperf.cpu.cycles", 64)
-    assert true_rate(pmcd, "cpu63") == pytest.approx(3e9)
+    counting(pmcd, "hwperf.cpu.cycles", 16)
+    assert true_rate(pmcd, "cpu15") == pytest.approx(3e9)
 
 
 def test_a_fetch_within_min_interval_reuses_the_reading(pmcd):

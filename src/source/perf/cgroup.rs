@@ -45,7 +45,7 @@ pub struct CgroupCounters {
 
 impl CgroupCounters {
     /// Opens the events for `cgroup`, a directory of the perf_event hierarchy, on `cpus` or on all.
-    /// Call it again for a new plan or cpuset: totals go on, as do the events that stay the same.
+    /// Call it again for a new plan or cpuset: totals go on, as do the groups that stay the same.
     ///
     /// If the error is transient, such as too many open files, nothing is left open.
     pub fn open(

@@ -4,7 +4,7 @@
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-use super::count::{ChangeMaker, EventOpener, Leftovers, start_stoppers};
+use super::count::{ChangeMaker, EventOpener, Leftovers};
 use super::health;
 use super::layout::MetricLayout;
 use super::live::{AppliedPlan, Live};
@@ -76,7 +76,6 @@ impl PerfWorker {
         if leftovers.has_events() {
             self.close(leftovers);
         }
-        start_stoppers(batches.len());
     }
 
     /// Without a thread for it, they are closed here.

@@ -1,18 +1,18 @@
 //! The slow half of moving to a new plan: opens what is missing and builds the tables. It touches
 //! no group that is in use, so it needs no mutex.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
 
 use nix::errno::Errno;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::super::plan::{CounterBatch, Plan, Series, SeriesKey, TimeFamily};
+use super::super::event::Encoding;
+use super::super::plan::{CounterBatch, Plan, PmuOnCpu, Series, SeriesKey, TimeFamily};
 use super::super::presets::PresetQuantity;
 use super::freeze::SocketUncore;
-use super::group::{EventGroup, GroupStatus, MemberFeed};
+use super::group::{EventGroup, GroupStatus, MemberFeed, MemberPosition};
 use super::open::OpenedBatch;
-use super::reuse::{GroupContents, MemberPosition, Reuse};
 use super::sys::EventOpener;
 
 /// One of the plan's counters that did not open.
@@ -47,16 +47,29 @@ pub(super) struct FetchTables {
     pub uncores: Vec<SocketUncore>,
 }
 
-pub(super) struct KeptGroup {
-    pub feeds: Vec<MemberFeed>,
-    pub removed_members: Vec<usize>,
+/// What two batches must have in common for one to keep the groups of the other.
+#[derive(PartialEq, Eq, Hash)]
+struct BatchKey {
+    site: PmuOnCpu,
+    events: Vec<Encoding>,
+    is_divisible: bool,
 }
+
+impl BatchKey {
+    fn new(batch: &CounterBatch, plan: &Plan) -> Self {
+        let events = batch.counters.iter().map(|&counter| plan.counters[counter].encoding);
+        Self { site: batch.site, events: events.collect(), is_divisible: batch.is_divisible }
+    }
+}
+
+/// Where each counter of a batch or a plan is open, or `None` for one that is not.
+type Positions = Vec<Option<MemberPosition>>;
 
 /// All that [`super::OpenCounters::apply`] needs. The kept groups come first, then the new ones.
 pub struct CounterChange {
-    /// For each group that is open now. `None` if it goes.
-    pub(super) kept: Vec<Option<KeptGroup>>,
-    /// Switched off, and in the order of their sites.
+    /// The new feeds of each group that is open now, or `None` for a group that is to be closed.
+    pub(super) kept: Vec<Option<Vec<MemberFeed>>>,
+    /// The new groups, switched off and in the order of their sites.
     pub(super) opened: Vec<EventGroup>,
     pub(super) tables: FetchTables,
     pub(super) totals_needed: usize,
@@ -66,7 +79,10 @@ pub struct CounterChange {
 /// Prepares the changes of one [`super::OpenCounters`], each to be applied before the next is made.
 #[derive(Default)]
 pub struct ChangeMaker {
-    groups: Vec<GroupContents>,
+    /// The site of each open group.
+    sites: Vec<PmuOnCpu>,
+    /// The batches of the last plan. Several can have the same key.
+    batches: FxHashMap<BatchKey, VecDeque<Positions>>,
     /// Where the totals are of each instance that a series has ever had.
     totals: FxHashMap<SeriesKey, BTreeMap<u32, usize>>,
     totals_needed: usize,
@@ -81,16 +97,14 @@ impl ChangeMaker {
         statuses: &[GroupStatus],
         opener: &EventOpener,
     ) -> CounterChange {
-        let is_usable = statuses.iter().map(|status| !status.needs_reopen).collect();
-        let mut reuse = Reuse::find(&self.groups, is_usable, batches, plan);
+        let mut positions = self.find_open(plan, batches, statuses);
         let mut change = CounterChange {
-            kept: self.keep_groups(&mut reuse),
+            kept: self.keep_groups(&mut positions),
             opened: Vec::new(),
             tables: FetchTables::default(),
             totals_needed: 0,
             failures: Vec::new(),
         };
-        let mut positions = reuse.positions;
         let mut batches: Vec<&CounterBatch> = batches.iter().collect();
         batches.sort_by_key(|batch| batch.site);
         for &batch in &batches {
@@ -100,16 +114,16 @@ impl ChangeMaker {
             for (counter, position) in missing.into_iter().zip(opened.positions) {
                 match position {
                     Ok(MemberPosition { group, member }) => {
-                        let group = self.groups.len() + group;
+                        let group = self.sites.len() + group;
                         positions[counter] = Some(MemberPosition { group, member });
                     }
                     Err(errno) => change.failures.push(FailedCounter { counter, errno }),
                 }
             }
-            for (group, contents) in opened.groups {
-                change.opened.push(group);
-                self.groups.push(contents);
-            }
+            self.sites.extend(opened.groups.iter().map(|group| group.traits.site));
+            change.opened.extend(opened.groups);
+            let own = batch.counters.iter().map(|&counter| positions[counter]).collect();
+            self.batches.entry(BatchKey::new(batch, plan)).or_default().push_back(own);
         }
         self.connect(plan, &positions, &mut change);
         change.tables.rotations = self.rotations(&batches);
@@ -120,8 +134,8 @@ impl ChangeMaker {
     fn rotations(&self, batches: &[&CounterBatch]) -> Vec<Vec<usize>> {
         let sharing = batches.iter().filter(|batch| batch.is_rotated);
         let mut sites: BTreeMap<_, _> = sharing.map(|batch| (batch.site, Vec::new())).collect();
-        for (group, contents) in self.groups.iter().enumerate() {
-            sites.entry(contents.site).and_modify(|groups| groups.push(group));
+        for (group, &site) in self.sites.iter().enumerate() {
+            sites.entry(site).and_modify(|groups| groups.push(group));
         }
         sites.into_values().collect()
     }
@@ -140,36 +154,57 @@ impl ChangeMaker {
             let controllers: BTreeSet<usize> =
                 tables.sources[row.sources.clone()].iter().map(|source| source.group).collect();
             let is_other = |group: &usize| {
-                let site = self.groups[*group].site;
+                let site = self.sites[*group];
                 boxes.contains(&site.pmu_type)
                     && !controllers.contains(group)
                     && machine.topology.cpu(site.cpu).is_some_and(|cpu| cpu.socket == row.instance)
             };
-            let others = (0..self.groups.len()).filter(is_other).collect();
+            let others = (0..self.sites.len()).filter(is_other).collect();
             SocketUncore { controllers: controllers.into_iter().collect(), others }
         };
         tables.rows[tables.series[series].rows.clone()].iter().map(uncore).collect()
     }
 
-    /// Forgets the groups and members that go, and renumbers the groups in `reuse.positions`.
-    fn keep_groups(&mut self, reuse: &mut Reuse) -> Vec<Option<KeptGroup>> {
-        let (mut kept, mut new_numbers) = (Vec::new(), Vec::new());
-        for (group, mut contents) in std::mem::take(&mut self.groups).into_iter().enumerate() {
-            new_numbers.push(self.groups.len());
-            if !reuse.keeps(group) {
-                kept.push(None);
-                continue;
+    /// Finds the plan's counters that are open already: those of a batch whose list of events is
+    /// the same as in the last plan, unless their group has to be reopened.
+    fn find_open(
+        &mut self,
+        plan: &Plan,
+        batches: &[CounterBatch],
+        statuses: &[GroupStatus],
+    ) -> Positions {
+        let mut earlier = std::mem::take(&mut self.batches);
+        let mut positions = vec![None; plan.counters.len()];
+        for batch in batches {
+            let same = earlier.get_mut(&BatchKey::new(batch, plan));
+            let Some(mut open) = same.and_then(VecDeque::pop_front) else { continue };
+            for position in &mut open {
+                position.take_if(|position| statuses[position.group].needs_reopen);
             }
-            let mut removed_members = Vec::new();
-            for (member, event) in contents.members.iter_mut().enumerate().skip(1) {
-                if !reuse.is_used[group][member] && event.take().is_some() {
-                    removed_members.push(member);
+            // The missing counters will form a group of their own, which not every batch allows.
+            if batch.is_divisible || open.iter().all(Option::is_some) {
+                for (&counter, position) in batch.counters.iter().zip(open) {
+                    positions[counter] = position;
                 }
             }
-            kept.push(Some(KeptGroup { feeds: Vec::new(), removed_members }));
-            self.groups.push(contents);
         }
-        for position in reuse.positions.iter_mut().flatten() {
+        positions
+    }
+
+    /// Forgets the groups that no position refers to, and renumbers the rest in `positions`.
+    fn keep_groups(&mut self, positions: &mut Positions) -> Vec<Option<Vec<MemberFeed>>> {
+        let mut kept: Vec<_> = self.sites.iter().map(|_| None).collect();
+        for position in positions.iter().flatten() {
+            kept[position.group] = Some(Vec::new());
+        }
+        let mut new_numbers = Vec::new();
+        for (site, feeds) in std::mem::take(&mut self.sites).into_iter().zip(&kept) {
+            new_numbers.push(self.sites.len());
+            if feeds.is_some() {
+                self.sites.push(site);
+            }
+        }
+        for position in positions.iter_mut().flatten() {
             position.group = new_numbers[position.group];
         }
         kept
@@ -182,7 +217,7 @@ impl ChangeMaker {
         positions: &[Option<MemberPosition>],
         change: &mut CounterChange,
     ) {
-        let kept = change.kept.iter_mut().flatten().map(|group| &mut group.feeds);
+        let kept = change.kept.iter_mut().flatten();
         let mut feeds: Vec<_> =
             kept.chain(change.opened.iter_mut().map(|group| &mut group.feeds)).collect();
         for series in &plan.series {

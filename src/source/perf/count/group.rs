@@ -1,6 +1,6 @@
 //! One kernel event group: switched and read as a whole.
 
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
@@ -8,12 +8,19 @@ use nix::errno::Errno;
 use super::super::event::Encoding;
 use super::super::plan::PmuOnCpu;
 use super::freeze::ControllerWatch;
-use super::sys::{self, EventOpener, HEADER, WORDS_PER_MEMBER};
+use super::sys::{self, EventOpener, HEADER};
 use super::totals::{ScaledStep, Scaling, SeriesTotals};
 use crate::os::stopwatch::Stopwatch;
 
 /// Before Linux 6.16, AMD's memory controller counters stop for good near 2^48.
 const NEAR_OVERFLOW: u64 = 1 << 46;
+
+/// A counter's group, and its position in that group.
+#[derive(Clone, Copy)]
+pub struct MemberPosition {
+    pub group: usize,
+    pub member: usize,
+}
 
 /// Carries one member's counts, and the group's times, to the totals of a series.
 #[derive(PartialEq)]
@@ -56,11 +63,8 @@ pub struct GroupStatus {
 
 pub struct EventGroup {
     pub traits: GroupTraits,
-    /// The leader is first. A member that has been removed keeps its position, as `None`.
-    members: Vec<Option<OwnedFd>>,
-    removed: usize,
-    /// The kernel's ids for the members, from the first reading.
-    ids: Vec<u64>,
+    /// The leader is first.
+    members: Vec<OwnedFd>,
     counts: Vec<u64>,
     pub scaling: Scaling,
     pub feeds: Vec<MemberFeed>,
@@ -87,8 +91,6 @@ impl EventGroup {
         Self {
             traits,
             members: Vec::new(),
-            removed: 0,
-            ids: Vec::new(),
             counts: Vec::new(),
             scaling: Scaling::new(patience.as_nanos() as u64),
             feeds: Vec::new(),
@@ -109,7 +111,7 @@ impl EventGroup {
         let first = self.members.len();
         for &event in events {
             match opener.open(event, self.traits.site.cpu, self.leader()) {
-                Ok(member) => self.members.push(Some(member)),
+                Ok(member) => self.members.push(member),
                 Err(errno) => {
                     self.close_down_to(first);
                     return Err(errno);
@@ -120,14 +122,8 @@ impl EventGroup {
         Ok(first)
     }
 
-    /// Hands out a member, not the leader, to be closed at any time before this group is dropped.
-    /// Until then it is still switched with the others. The group must have been read once.
-    pub fn remove(&mut self, member: usize) -> Option<OwnedFd> {
-        self.members.get_mut(member)?.take().inspect(|_| self.removed += 1)
-    }
-
     fn leader(&self) -> Option<&OwnedFd> {
-        self.members.first()?.as_ref()
+        self.members.first()
     }
 
     /// The leader goes last: members that outlive it would start to count on their own.
@@ -161,7 +157,7 @@ impl EventGroup {
         let may_be_frozen = self.watch.as_ref().is_some_and(ControllerWatch::may_be_frozen);
         GroupStatus {
             traits,
-            size: self.members.len().saturating_sub(self.removed),
+            size: self.members.len(),
             is_starved,
             is_unshared: self.scaling.is_unshared(),
             is_unverified: self.on
@@ -196,7 +192,7 @@ impl EventGroup {
         let enable = self.on && !self.is_resting;
         if let Some(leader) = self.leader().filter(|_| enable != self.is_enabled) {
             let before = Instant::now();
-            if sys::switch(leader.as_raw_fd(), enable).is_ok() {
+            if sys::switch(leader, enable).is_ok() {
                 self.note_switch(enable, before);
             } else {
                 if !enable {
@@ -213,13 +209,8 @@ impl EventGroup {
         }
     }
 
-    /// The leader, if the kernel has it enabled. Whoever disables it must call `note_switch`.
-    pub fn enabled_leader(&self) -> Option<BorrowedFd<'_>> {
-        self.leader().filter(|_| self.is_enabled).map(AsFd::as_fd)
-    }
-
-    /// `before` is no later than the call that switched it.
-    pub fn note_switch(&mut self, is_enabled: bool, before: Instant) {
+    /// Records that the kernel has switched the group, in a call that began at `before`.
+    fn note_switch(&mut self, is_enabled: bool, before: Instant) {
         self.is_enabled = is_enabled;
         match &mut self.expected {
             Some(expected) if is_enabled => expected.start(Instant::now()),
@@ -234,7 +225,7 @@ impl EventGroup {
         if !self.alive {
             return;
         }
-        buffer.resize(HEADER + WORDS_PER_MEMBER * self.members.len(), 0);
+        buffer.resize(HEADER + self.members.len(), 0);
         if self.read_living(buffer).is_none() {
             self.switch(false);
             self.alive = false;
@@ -242,16 +233,15 @@ impl EventGroup {
         }
         let rested = self.take_rested();
         let step = self.scaling.advance(buffer[1], buffer[2], rested.as_nanos() as u64);
-        let (members, _) = buffer[HEADER..].as_chunks::<WORDS_PER_MEMBER>();
+        let counts = &buffer[HEADER..];
         if let Some(watch) = &mut self.watch {
-            let has_moved = members.iter().zip(&self.counts).any(|([new, _], old)| new != old);
-            watch.note(step, has_moved);
+            watch.note(step, counts != self.counts);
         }
         if !self.is_frozen {
             let has_times = self.watch.is_none();
             for feed in &self.feeds {
                 let member = feed.member as usize;
-                let gained = members[member][0].wrapping_sub(self.counts[member]);
+                let gained = counts[member].wrapping_sub(self.counts[member]);
                 let totals = &mut totals[feed.totals as usize];
                 // A driver's count that steps back is not an enormous one.
                 if gained.cast_signed() > 0 {
@@ -262,9 +252,7 @@ impl EventGroup {
                 }
             }
         }
-        for (last, [count, _]) in self.counts.iter_mut().zip(members) {
-            *last = *count;
-        }
+        self.counts.copy_from_slice(counts);
     }
 
     /// Adds times that a reading left with the watch.
@@ -303,29 +291,8 @@ impl EventGroup {
         Some(())
     }
 
-    /// Leaves each member's count at its position. A removed member is in the kernel's answer until
-    /// another thread has closed it, so only the ids tell which counts have come.
-    fn read_members(&mut self, words: &mut [u64]) -> Option<()> {
-        let mut unplaced = sys::read(self.leader()?, words)?;
-        let (read, _) = words[HEADER..].as_chunks_mut::<WORDS_PER_MEMBER>();
-        if unplaced == read.len() {
-            if self.ids.is_empty() {
-                self.ids = read.iter().map(|[_, id]| *id).collect();
-            }
-            return Some(());
-        }
-        for position in (0..read.len()).rev() {
-            let [count, id] = read[unplaced.checked_sub(1)?];
-            if id == *self.ids.get(position)? {
-                read[position][0] = count;
-                unplaced -= 1;
-            } else if self.members[position].is_none() {
-                read[position][0] = 0;
-            } else {
-                return None;
-            }
-        }
-        Some(())
+    fn read_members(&self, words: &mut [u64]) -> Option<()> {
+        sys::read(self.leader()?, words)
     }
 }
 

@@ -10,12 +10,9 @@ mod change;
 mod freeze;
 mod group;
 mod open;
-mod reuse;
-mod stop;
 mod sys;
 mod totals;
 
-use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashSet;
@@ -24,11 +21,9 @@ use crate::metric::Values;
 use change::FetchTables;
 pub use change::{ChangeMaker, CounterChange, FailedCounter};
 use freeze::ControllerWatch;
-use group::EventGroup;
 pub use group::GroupStatus;
+use group::{EventGroup, MemberPosition};
 pub use open::{PATIENCE, is_transient};
-use reuse::MemberPosition;
-pub use stop::start_stoppers;
 pub use sys::EventOpener;
 use totals::SeriesTotals;
 
@@ -69,18 +64,16 @@ impl Counting {
 }
 
 /// What a change has put out of use. Dropping it closes events, which takes tens of milliseconds
-/// for a tracepoint. Drop them in the order in which they were made, and before their counters.
+/// for a tracepoint.
 pub struct Leftovers {
-    /// First, since a member that outlived its leader would start to count on its own.
-    members: Vec<OwnedFd>,
-    /// Switched off.
+    /// The groups that were replaced or removed, all switched off.
     groups: Vec<EventGroup>,
     _tables: FetchTables,
 }
 
 impl Leftovers {
     pub fn has_events(&self) -> bool {
-        !self.members.is_empty() || !self.groups.is_empty()
+        !self.groups.is_empty()
     }
 }
 
@@ -103,21 +96,21 @@ impl OpenCounters {
         let now = Instant::now();
         self.read_where(now, |group| group.is_controller || group.is_frozen);
         for group in &mut self.groups {
-            (group.watch, group.is_frozen) = (None, false);
+            group.watch = None;
+            group.is_frozen = false;
         }
         self.totals.resize(change.totals_needed, SeriesTotals::default());
-        let (mut members, mut retired) = (Vec::new(), Vec::new());
-        for (mut group, kept) in std::mem::take(&mut self.groups).into_iter().zip(change.kept) {
-            let Some(kept) = kept else {
+        let mut retired = Vec::new();
+        for (mut group, feeds) in std::mem::take(&mut self.groups).into_iter().zip(change.kept) {
+            let Some(feeds) = feeds else {
                 retired.push(group);
                 continue;
             };
-            if group.feeds != kept.feeds || !kept.removed_members.is_empty() {
+            if group.feeds != feeds {
                 // What has been counted so far belongs to the old feeds.
                 group.read(now, &mut self.buffer, &mut self.totals);
-                group.feeds = kept.feeds;
+                group.feeds = feeds;
                 expire(&mut group);
-                members.extend(kept.removed_members.iter().filter_map(|&m| group.remove(m)));
             }
             self.groups.push(group);
         }
@@ -154,7 +147,7 @@ impl OpenCounters {
             expire(&mut self.groups[index]);
         }
         let _tables = std::mem::replace(&mut self.tables, change.tables);
-        Leftovers { members, groups: retired, _tables }
+        Leftovers { groups: retired, _tables }
     }
 
     /// What the groups have counted stays in the kernel until it is next read.
@@ -168,16 +161,9 @@ impl OpenCounters {
                 .for_each(ControllerWatch::verify_again);
         }
         self.counting = counting;
-        let before = Instant::now();
-        let unwanted = self.groups.iter().filter(|group| !counting.includes(group));
-        // If that fails for any, they are all switched again, one by one.
-        let are_stopped = stop::stop_all(unwanted.filter_map(EventGroup::enabled_leader));
         for group in &mut self.groups {
             let on = counting.includes(group);
             if group.is_on() != on {
-                if !on && are_stopped {
-                    group.note_switch(false, before);
-                }
                 group.switch(on);
                 // The next fetch must show the times as they will stand.
                 expire(group);

@@ -3,14 +3,10 @@
 use std::time::Duration;
 
 use nix::errno::Errno;
-use perf_event_open_sys::bindings::{
-    PERF_COUNT_SW_DUMMY, PERF_TYPE_SOFTWARE, PERF_TYPE_TRACEPOINT,
-};
 
 use super::super::event::Encoding;
 use super::super::plan::{CounterBatch, Plan};
-use super::group::{EventGroup, GroupTraits};
-use super::reuse::{GroupContents, MemberPosition};
+use super::group::{EventGroup, GroupTraits, MemberPosition};
 use super::sys::EventOpener;
 
 /// How long a group may wait to run before it counts as starved.
@@ -27,19 +23,17 @@ pub fn is_transient(errno: Errno) -> bool {
 }
 
 pub struct OpenedBatch {
-    pub groups: Vec<(EventGroup, GroupContents)>,
+    pub groups: Vec<EventGroup>,
     /// For each of the counters that were asked for.
     pub positions: Vec<Result<MemberPosition, Errno>>,
     traits: GroupTraits,
     patience: Duration,
     /// An event that nobody asked for, to lead each group.
     leader: Option<Encoding>,
-    /// Those of a group that has no event yet.
-    no_contents: GroupContents,
 }
 
 impl OpenedBatch {
-    /// `counters` are some or all of the batch's.
+    /// Opens `counters`: all of the batch's, or those that failed or died since it was first opened.
     pub fn open(
         counters: &[usize],
         batch: &CounterBatch,
@@ -47,10 +41,6 @@ impl OpenedBatch {
         opener: &EventOpener,
     ) -> Self {
         let pmu = &plan.machine.pmus[batch.pmu];
-        // A leader stays open as long as its group, and a tracepoint that has left the config must
-        // not go on slowing the kernel.
-        let dummy = Encoding::new(PERF_TYPE_SOFTWARE, PERF_COUNT_SW_DUMMY.into());
-        let leader = batch.leader.or((pmu.kind == PERF_TYPE_TRACEPOINT).then_some(dummy));
         let mut opened = Self {
             groups: Vec::new(),
             positions: Vec::with_capacity(counters.len()),
@@ -62,8 +52,7 @@ impl OpenedBatch {
                 overflows: matches!(pmu.family(), "amd_umc" | "amd_df" | "amd_l3"),
             },
             patience: PATIENCE + MUX_INTERVAL * batch.mux_groups as u32,
-            leader,
-            no_contents: GroupContents::new(batch, plan, leader.is_some()),
+            leader: batch.leader,
         };
         for bundle in counters.chunk_by(|&a, &b| plan.counters[a].bundle == plan.counters[b].bundle)
         {
@@ -88,7 +77,7 @@ impl OpenedBatch {
 
     /// Puts `events` together in the last group or, if the kernel finds no room there, in a new one.
     fn add(&mut self, opener: &EventOpener, events: &[Encoding]) -> Result<(), Errno> {
-        let first = match self.groups.last_mut().map(|(group, _)| group.join(opener, events)) {
+        let first = match self.groups.last_mut().map(|group| group.join(opener, events)) {
             Some(Ok(first)) => first,
             Some(Err(errno)) if !matches!(errno, Errno::EINVAL | Errno::E2BIG | Errno::ENOSPC) => {
                 return Err(errno);
@@ -97,12 +86,11 @@ impl OpenedBatch {
                 let mut group = EventGroup::new(self.traits, opener, self.patience);
                 group.join(opener, self.leader.as_slice())?;
                 let first = group.join(opener, events)?;
-                self.groups.push((group, self.no_contents.clone()));
+                self.groups.push(group);
                 first
             }
         };
         let group = self.groups.len() - 1;
-        self.groups[group].1.members.extend(events.iter().copied().map(Some));
         let members = first..first + events.len();
         self.positions.extend(members.map(|member| Ok(MemberPosition { group, member })));
         Ok(())

@@ -1,6 +1,6 @@
 //! The system calls.
 
-use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use nix::errno::Errno;
 use perf_event_open_sys::{bindings, ioctls, perf_event_open};
@@ -8,10 +8,9 @@ use rustc_hash::FxHashMap;
 
 use super::super::event::Encoding;
 
-/// A group read gives the number of members, the time enabled and the time running, then each
-/// member's count and id.
+/// The words that come before the members' counts in a group read: the number of members, the time
+/// enabled and the time running.
 pub const HEADER: usize = 3;
-pub const WORDS_PER_MEMBER: usize = 2;
 
 /// Opens events, for every task or for one cgroup.
 pub struct EventOpener<'a> {
@@ -46,7 +45,6 @@ impl<'a> EventOpener<'a> {
         let mut attr = self.substitutes.get(&encoding).unwrap_or(&encoding).to_attr();
         attr.set_disabled(leader.is_none().into());
         attr.read_format = (bindings::PERF_FORMAT_GROUP
-            | bindings::PERF_FORMAT_ID
             | bindings::PERF_FORMAT_TOTAL_TIME_ENABLED
             | bindings::PERF_FORMAT_TOTAL_TIME_RUNNING)
             .into();
@@ -69,17 +67,16 @@ impl<'a> EventOpener<'a> {
     }
 }
 
-pub fn switch(leader: RawFd, on: bool) -> Result<(), Errno> {
+pub fn switch(leader: &OwnedFd, on: bool) -> Result<(), Errno> {
     let request = if on { ioctls::ENABLE } else { ioctls::DISABLE };
     // SAFETY: neither request takes a pointer.
-    Errno::result(unsafe { request(leader, 0) }).map(drop)
+    Errno::result(unsafe { request(leader.as_raw_fd(), 0) }).map(drop)
 }
 
-/// Reads a group into `words`, and gives the number of its members.
-pub fn read(leader: &OwnedFd, words: &mut [u64]) -> Option<usize> {
+/// Reads a group into `words`. Fails unless the group has just the members to fill them.
+pub fn read(leader: &OwnedFd, words: &mut [u64]) -> Option<()> {
     let size = size_of_val(words);
     // SAFETY: `words` is `size` bytes that we may write, and any bytes are valid in it.
     let bytes = unsafe { libc::read(leader.as_raw_fd(), words.as_mut_ptr().cast(), size) };
-    let words_read = usize::try_from(bytes).ok()? / size_of::<u64>();
-    Some(words_read.checked_sub(HEADER)? / WORDS_PER_MEMBER)
+    (usize::try_from(bytes) == Ok(size)).then_some(())
 }

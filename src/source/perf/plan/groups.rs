@@ -88,7 +88,6 @@ fn batch(plan: &Plan, index: usize, cpu: u32, mut counters: Vec<usize>) -> Count
         leader,
         needs_counter: PmuCapacity::of(pmu, &plan.machine).is_some(),
         is_divisible: false,
-        is_split: false,
         mux_groups: 1,
         is_rotated: false,
     }

@@ -37,8 +37,6 @@ pub struct CounterBatch {
     pub needs_counter: bool,
     /// Smaller groups would count the same.
     pub is_divisible: bool,
-    /// It was packed under one of the [`SizeLimits`].
-    pub is_split: bool,
     /// The batches that are multiplexed on this PMU and CPU, itself included.
     pub mux_groups: usize,
     /// The agent rotates them itself, which spares the CPU the kernel's timer.
@@ -60,7 +58,6 @@ pub fn pack(plan: &Plan, limits: &SizeLimits) -> Vec<CounterBatch> {
         let batch = |counters| CounterBatch {
             pmu: index,
             site,
-            is_split: limits.contains_key(&site),
             counters,
             leader: None,
             needs_counter: false,
