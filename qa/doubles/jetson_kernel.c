@@ -3,6 +3,7 @@
  * A file beside PATH says how PATH behaves, and can be changed at any time:
  *   PATH.errno    holds a number; reads fail with that error
  *   PATH.hang     reads and ioctls block for as long as it exists
+ *   PATH.slow     each read takes half a second
  *   PATH.oneshot  pread fails with ESPIPE, as on debugfs's single-number files
  *   PATH.calls    if it exists, each pread, ioctl and close is logged there with its time
  *   PATH.busy     opening fails with EBUSY
@@ -57,6 +58,8 @@ ssize_t pread64(int fd, void *buffer, size_t size, off64_t offset) {
     log_call(fd, "pread", offset);
     while (has_control(fd, ".hang", control))
         usleep(20000);
+    if (has_control(fd, ".slow", control))
+        usleep(500000);
     if (has_control(fd, ".oneshot", control))
         return fail(ESPIPE);
     FILE *file = has_control(fd, ".errno", control) ? fopen(control, "r") : NULL;

@@ -134,6 +134,26 @@ def test_files_that_hang_from_the_start_cost_one_thread_each(orin):
     wait_for(lambda: len(orin.values("temperature")) == 9 and samplers() == 2, "recovery")
 
 
+def test_files_that_are_always_slow_are_tried_ever_less_often_and_stop_no_others(orin):
+    """The zone's name is read by each search, with which every new sampler begins."""
+    slow = CURRENT, "/sys/class/thermal/thermal_zone1/type"
+    for path in slow:
+        orin.control(path, "slow").touch()
+        orin.control(path, "calls").touch()
+    orin.start()
+
+    def reads():
+        return [time for time, call in orin.calls(CURRENT) if call == "pread 0"]
+
+    wait_for(lambda: len(reads()) >= 3, "two more tries")
+    first, second, third = reads()[:3]
+    assert second - first > 1 and third - second > 2
+    orin.write(f"{GPU}/load", 999)
+    orin.wait_for_value("gpu.load", "gpu0", 99.9)
+    assert orin.value("power.current", "VDD_IN") is None
+    assert "curr1_input: the read hangs" in orin.reason()
+
+
 def test_a_sensor_that_is_off_is_not_retried_and_is_no_fault(orin):
     off, on = (f"/sys/class/thermal/thermal_zone{zone}/temp" for zone in (1, 2))
     orin.control(off, "errno").write_text(str(errno.EAGAIN))

@@ -4,23 +4,15 @@ use std::fs::{File, OpenOptions};
 use std::io::{self, Read};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::mpsc::{self, Receiver, TryRecvError};
 use std::sync::{Arc, Weak};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use nix::sys::statfs::{DEBUGFS_MAGIC, PROC_SUPER_MAGIC, SYSFS_MAGIC, fstatfs};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
-use crate::os::thread;
-
 const PAGE: usize = 4096;
 const MAX_BYTES: usize = 1 << 20;
-/// How long a pass waits for a file that has hung before.
-const BACKGROUND_WAIT: Duration = Duration::from_millis(20);
-/// An answer that missed its pass serves the next, if it is no older than this.
-const BACKGROUND_MAX_AGE: Duration = Duration::from_secs(3);
 
 #[derive(Clone)]
 pub struct DriverFile(Arc<DriverFileState>);
@@ -30,15 +22,7 @@ struct DriverFileState {
     purpose: &'static str,
     /// Locked for the length of a read, which may be for ever.
     handle: Mutex<FileHandle>,
-    slow: AtomicBool,
-    pending: Mutex<Option<PendingRead>>,
     last: Mutex<Option<(Instant, Option<f64>)>>,
-}
-
-/// A read under way on a thread of its own.
-struct PendingRead {
-    began: Instant,
-    answer: Receiver<io::Result<Vec<u8>>>,
 }
 
 #[derive(Default)]
@@ -75,14 +59,7 @@ impl DriverFile {
         *self.0.last.lock() = None;
     }
 
-    pub(super) fn is_slow(&self) -> bool {
-        self.0.slow.load(Ordering::Relaxed)
-    }
-
-    pub(super) fn mark_slow(&self) {
-        self.0.slow.store(true, Ordering::Relaxed);
-    }
-
+    /// Fails at once if an earlier read of the file has not returned.
     pub(super) fn read(&self, buffer: &mut Vec<u8>) -> io::Result<()> {
         let mut handle = self.0.handle.try_lock().ok_or_else(hangs)?;
         let mut result = handle.read(self.path(), buffer);
@@ -102,36 +79,9 @@ impl DriverFile {
         }
         result
     }
-
-    /// Reads on another thread, at most one at a time. A quick read unmarks the file as slow.
-    pub(super) fn read_in_background(&self) -> io::Result<Vec<u8>> {
-        let mut pending = self.0.pending.lock();
-        let earlier =
-            match pending.as_ref().map(|pending| (pending.began, pending.answer.try_recv())) {
-                Some((_, Err(TryRecvError::Empty))) => return Err(hangs()),
-                Some((began, Ok(answer))) if began.elapsed() < BACKGROUND_MAX_AGE => Some(answer),
-                _ => None,
-            };
-        if self.0.handle.is_locked() {
-            return Err(hangs());
-        }
-        let (file, began) = (self.clone(), Instant::now());
-        let (sender, answer) = mpsc::channel();
-        thread::spawn("jetson-slow", move || {
-            let mut buffer = Vec::new();
-            sender.send(file.read(&mut buffer).map(|()| buffer)).ok();
-        })?;
-        if let Ok(prompt) = answer.recv_timeout(BACKGROUND_WAIT) {
-            *pending = None;
-            self.0.slow.store(false, Ordering::Relaxed);
-            return prompt;
-        }
-        *pending = Some(PendingRead { began, answer });
-        earlier.unwrap_or_else(|| Err(hangs()))
-    }
 }
 
-fn hangs() -> io::Error {
+pub(super) fn hangs() -> io::Error {
     io::Error::other("the read hangs")
 }
 
@@ -192,8 +142,6 @@ impl DriverFiles {
             path: path.clone(),
             purpose,
             handle: Mutex::default(),
-            slow: AtomicBool::new(false),
-            pending: Mutex::default(),
             last: Mutex::default(),
         });
         known.insert(path.into(), Arc::downgrade(&inner));

@@ -1,6 +1,7 @@
 //! Reading driver files so that one that fails, moves or hangs costs only its own value.
 
 mod file;
+mod hung;
 mod watchdog;
 
 use std::io;
@@ -40,11 +41,7 @@ impl DriverReader {
 
     /// The file's content. Failure is not noted.
     pub fn bytes(&mut self, file: &DriverFile) -> io::Result<&[u8]> {
-        if file.is_slow() {
-            self.buffer = file.read_in_background()?;
-        } else {
-            self.watch.during(file, || file.read(&mut self.buffer))?;
-        }
+        self.watch.read(file, &mut self.buffer)?;
         Ok(&self.buffer)
     }
 

@@ -10,17 +10,24 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
-use super::file::DriverFile;
+use super::file::{DriverFile, hangs};
+use super::hung::HungFiles;
 use crate::os::thread;
 
 /// How long one read may take before the other files stop waiting for it.
 const READ_TIME_LIMIT: Duration = Duration::from_millis(200);
 
-/// What one reading thread is doing.
+/// What one reading thread is doing, and which files it must leave alone.
 #[derive(Clone, Default)]
-pub struct ReadWatch(Arc<Mutex<ReadActivity>>);
+pub struct ReadWatch(Arc<Mutex<WatchState>>);
+
+#[derive(Default)]
+struct WatchState {
+    activity: ReadActivity,
+    hung: HungFiles,
+}
 
 #[derive(Default)]
 enum ReadActivity {
@@ -32,39 +39,44 @@ enum ReadActivity {
 
 impl ReadWatch {
     pub(super) fn is_abandoned(&self) -> bool {
-        matches!(*self.0.lock(), ReadActivity::Abandoned)
+        matches!(self.0.lock().activity, ReadActivity::Abandoned)
     }
 
-    pub(super) fn during(
-        &self,
-        file: &DriverFile,
-        read: impl FnOnce() -> io::Result<()>,
-    ) -> io::Result<()> {
-        self.enter(ReadActivity::Reading(file.clone(), Instant::now()))?;
-        let result = read();
-        self.enter(ReadActivity::Between).and(result)
-    }
-
-    fn enter(&self, next: ReadActivity) -> io::Result<()> {
-        match &mut *self.0.lock() {
-            ReadActivity::Abandoned => {
-                return Err(io::Error::other("this thread has been replaced"));
-            }
-            activity => *activity = next,
+    /// Reads a file under the watchdog's time limit, unless the file has hung too recently.
+    pub(super) fn read(&self, file: &DriverFile, buffer: &mut Vec<u8>) -> io::Result<()> {
+        let now = Instant::now();
+        let mut state = self.0.lock();
+        if state.hung.is_skipped(file.path(), now) {
+            return Err(hangs());
         }
-        Ok(())
+        state.enter(ReadActivity::Reading(file.clone(), now))?;
+        let result = MutexGuard::unlocked(&mut state, || file.read(buffer));
+        state.enter(ReadActivity::Between)?;
+        result.inspect(|()| state.hung.note_answer(file.path()))
     }
 
-    fn abandon_if_stuck(&self) -> bool {
-        let mut activity = self.0.lock();
-        match &*activity {
-            ReadActivity::Reading(file, since) if since.elapsed() >= READ_TIME_LIMIT => {
-                file.mark_slow()
-            }
-            _ => return false,
+    /// If the thread is stuck in a read, gives it up and returns the watch for its successor.
+    fn abandon_if_stuck(&self) -> Option<Self> {
+        let now = Instant::now();
+        let WatchState { activity, hung } = &mut *self.0.lock();
+        let ReadActivity::Reading(file, since) = &*activity else { return None };
+        if now.saturating_duration_since(*since) < READ_TIME_LIMIT {
+            return None;
         }
+        hung.note_hang(file.path(), now);
         *activity = ReadActivity::Abandoned;
-        true
+        let successor = WatchState { activity: ReadActivity::Between, hung: std::mem::take(hung) };
+        Some(Self(Arc::new(Mutex::new(successor))))
+    }
+}
+
+impl WatchState {
+    fn enter(&mut self, next: ReadActivity) -> io::Result<()> {
+        if matches!(self.activity, ReadActivity::Abandoned) {
+            return Err(io::Error::other("this thread has been replaced"));
+        }
+        self.activity = next;
+        Ok(())
     }
 }
 
@@ -79,7 +91,7 @@ impl ReadWatchdog {
         Ok(Self { timer, stopping: AtomicBool::new(false) })
     }
 
-    /// The reading thread will be at work again after `pause`, or with `None` is idle.
+    /// Sets the timer for a reading thread that resumes after `pause`. `None` means that it is idle.
     pub fn expect_work(&self, pause: Option<Duration>) {
         match pause {
             _ if self.stopping.load(Ordering::SeqCst) => self.expire_in(Duration::from_nanos(1)),
@@ -101,13 +113,17 @@ impl ReadWatchdog {
         on_late: impl Fn(),
     ) {
         let read = Arc::new(read);
-        let mut current: Option<ReadWatch> = None;
+        let mut watch = ReadWatch::default();
+        let mut has_thread = false;
         while !self.stopping.load(Ordering::SeqCst) {
             self.expect_work(Some(Duration::ZERO));
-            if current.as_ref().is_none_or(ReadWatch::abandon_if_stuck) {
-                let watch = ReadWatch::default();
+            if let Some(successor) = watch.abandon_if_stuck() {
+                watch = successor;
+                has_thread = false;
+            }
+            if !has_thread {
                 let (read, theirs) = (read.clone(), watch.clone());
-                current = thread::spawn(name, move || read(theirs)).ok().map(|()| watch);
+                has_thread = thread::spawn(name, move || read(theirs)).is_ok();
             }
             self.timer.wait().ok();
             on_late();
