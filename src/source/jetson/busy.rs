@@ -28,7 +28,7 @@ pub struct BusyTime {
     last: Option<(Instant, GpuCycles)>,
     hertz: f64,
     steady_steps: u32,
-    /// The counters' busy time less the load's, over recent steps.
+    /// How much more busy time the cycle counters have shown than the load, over recent steps.
     excess: RateStep,
     /// Seconds covered and seconds busy.
     pub total: RateStep,

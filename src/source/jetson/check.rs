@@ -44,7 +44,7 @@ pub fn check(settings: &Settings, sysroot: &Sysroot) -> CheckReport {
     }
 }
 
-/// Gives what is missing.
+/// Describes the board, and returns what is missing from it.
 fn describe(
     settings: &Settings,
     sysroot: &Sysroot,

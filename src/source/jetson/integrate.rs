@@ -46,7 +46,7 @@ impl std::ops::AddAssign for RateStep {
     }
 }
 
-/// Outlives the devices, so that one that goes and comes back carries on where it was.
+/// The summed counters of all devices. A device that goes and comes back carries on where it was.
 #[derive(Default)]
 pub struct Integrals(FxHashMap<(MetricId, u32), (Trapezoid, RateStep)>);
 

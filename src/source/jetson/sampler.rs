@@ -20,8 +20,8 @@ use super::totals::NextSample;
 use crate::os::backoff::Backoff;
 use crate::source::{Health, Inbox, Note, Publication, State, Worker};
 
-/// Devices come in bursts, at boot and with the GPU's first use, so a search that finds a change
-/// is soon followed by another.
+/// The pause after a search that found a change. Devices come in bursts, at boot and with the GPU's
+/// first use, so another change is likely soon.
 const SHORTEST_SEARCH_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_SEARCH_PAUSE: Duration = Duration::from_secs(10);
 

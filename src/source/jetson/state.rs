@@ -13,16 +13,17 @@ use super::thor::ThorPoller;
 use super::totals::BoardTotals;
 use crate::source::{Context, Health, Published, State};
 
-/// No mutex here is held during I/O. `totals` is taken before the context trace's own.
+/// The state that the source's threads share. No mutex here is held during I/O, and `totals` is
+/// taken before the context trace's own mutex.
 pub struct JetsonState {
     pub context: Context,
     pub files: DriverFiles,
     pub totals: Mutex<BoardTotals>,
     pub context_trace: OnceLock<ContextTrace>,
     pub thor: OnceLock<io::Result<ThorPoller>>,
-    /// From the sampler.
+    /// What the sampler has published.
     pub board: Published,
-    /// From the engine trace.
+    /// What the engine trace has published.
     pub engines: Published,
     was_stale: AtomicBool,
 }
@@ -56,8 +57,9 @@ impl JetsonState {
         });
     }
 
-    /// Gets a stuck thread logged. Threads that are awake anyway call this, which spares an idle
-    /// agent the timer that `Source::tick` would need.
+    /// Wakes the agent if a publication is overdue, so that it logs the stuck thread. Threads that
+    /// are awake anyway call this, which spares an idle agent the timer that `Source::tick` would
+    /// need.
     pub fn wake_agent_if_stale(&self) {
         let now = Instant::now();
         let mut limits = self.publications().into_iter().filter_map(Published::fresh_until);

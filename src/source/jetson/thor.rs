@@ -97,7 +97,8 @@ struct ThorReader {
 }
 
 impl ThorReader {
-    /// With `None` the last reply goes on being served.
+    /// Asks NVML for a sample. `None` means that it was not asked, and that the last reply still
+    /// stands.
     fn answer(
         &mut self,
         request: &ThorRequest,
@@ -106,7 +107,8 @@ impl ThorReader {
         self.reader.faults.clear();
         let power = request.pm.power(&mut self.reader);
         if power == Some(Power::Changing) {
-            // The pause after a failure stays; that for an idle GPU has done its work.
+            // A pause for an idle GPU ends now that its state is changing, but a pause after a
+            // failure stays.
             self.no_call_until.take_if(|_| self.device.is_some());
             let tables = ProcessTables { percent: BTreeMap::new(), ..self.tables.clone() };
             return Ok(Some(ThorSample { percent: None, tables }));

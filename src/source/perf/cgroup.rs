@@ -106,8 +106,8 @@ impl CgroupCounters {
     }
 }
 
-/// The node's own `ref-cycles` has the only counter that can count it. MPERF counts the same, and
-/// takes none.
+/// Has a cgroup count MPERF in place of `ref-cycles`. Only one fixed counter can count
+/// `ref-cycles`, and the node's own event has it. MPERF counts the same, and takes no counter.
 fn ref_cycles_by_mperf(plan: &Plan) -> FxHashMap<Encoding, Encoding> {
     let machine = &plan.machine;
     let term = [EventTerm { name: "mperf".into(), value: None }];

@@ -26,7 +26,7 @@ struct EventEntry {
     name: String,
     text: String,
     slot: Slot,
-    /// Its index among the plan's events, unless this machine lacks it.
+    /// The event's index in the plan, or `None` if this machine lacks the event.
     event: Option<usize>,
 }
 

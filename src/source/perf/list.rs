@@ -66,7 +66,7 @@ fn generic_events(machine: &Machine) -> Vec<ListedName> {
 /// A PMU's named events, then its terms.
 fn sysfs_events<'a>(pmu: &'a Pmu, machine: &Machine) -> impl Iterator<Item = ListedName> + use<'a> {
     let pmus = machine.family(pmu.family());
-    // A PMU that bears a family's own name hides the family.
+    // If another PMU has the family's name, that name would select it and not this one.
     let name =
         if pmus.iter().any(|(_, other)| other.name == pmu.name) { pmu.family() } else { &pmu.name };
     let of_pmu =
@@ -82,7 +82,7 @@ fn sysfs_events<'a>(pmu: &'a Pmu, machine: &Machine) -> impl Iterator<Item = Lis
     named.chain((!terms.is_empty()).then(|| of_pmu("TERM=VALUE,...", "format", terms.join(", "))))
 }
 
-/// Those that this kernel's PMUs have the terms for.
+/// The vendors' events for which this kernel's PMUs have all the terms.
 fn vendor_events(
     table: &PerfTable,
     machine: &Machine,

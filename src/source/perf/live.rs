@@ -14,13 +14,15 @@ use crate::metric::{MetricId, Values};
 use crate::os::waker::Waker;
 use crate::source::{Context, Fetch, Health};
 
-/// A fetch asks at most this often whether CPUs came online. Those that go are seen at once.
+/// A fetch asks at most this often whether CPUs came online. A CPU that goes offline is seen at
+/// once.
 const HOTPLUG_INTERVAL: Duration = Duration::from_secs(1);
 
 /// A plan whose events are open, and what came of opening them.
 #[derive(Default)]
 pub struct AppliedPlan {
-    /// That of its request. 0 until the first has been applied.
+    /// The serial number of the request that it answers, or 0 until the first plan has been
+    /// applied.
     pub serial: u64,
     pub layout: Arc<MetricLayout>,
     pub limits: SizeLimits,
@@ -45,7 +47,7 @@ pub struct LiveState {
     pub applied: Arc<AppliedPlan>,
     pub counters: OpenCounters,
     pub keep_energy: bool,
-    /// As if no user held the lock.
+    /// The source's health, as it would be if no user held the lock.
     pub health: Health,
     /// Makes the worker look for changes to the machine.
     pub worker: Option<Waker>,
@@ -83,7 +85,8 @@ impl LiveState {
     }
 
     pub fn read(&mut self, id: MetricId, fetch: &Fetch, context: &Context, out: &mut Values) {
-        // Once a fetch: its clock arithmetic adds up over thousands of metrics.
+        // This is done once a fetch, since its clock arithmetic would add up over thousands of
+        // metrics.
         if self.fetched_at.replace(fetch.now) != Some(fetch.now) {
             self.request_machine_check(fetch.now);
         }

@@ -9,11 +9,12 @@ use super::presets::{Preset, PresetQuantity};
 use crate::ids::Slot;
 use crate::metric::{Indom, Instance, Metric, MetricId, Semantics, Type, Unit};
 
-/// Of `hwperf.cpu`. An instance's id is its CPU's number.
+/// The instance domain of `hwperf.cpu`. An instance's id is its CPU's number.
 pub const CPU_INDOM: Indom = Indom(2);
-/// Of `hwperf.uncore`.
+/// The instance domain of `hwperf.uncore`.
 pub const SOCKET_INDOM: Indom = Indom(3);
-/// Of every `hwperf.event`. A CPU's id is its number; other ids are 2^28 and up.
+/// The instance domain of every `hwperf.event`. A CPU's id is its number; other ids are 2^28 and
+/// up.
 pub const EVENT_INDOM: Indom = Indom(4);
 
 const CPU_CLUSTER: u32 = 2;

@@ -80,7 +80,8 @@ impl Perf {
         Self { upkeep: PerfUpkeep::new(context.clone(), live.clone()).into(), context, live }
     }
 
-    /// The new names are there when this returns. If the kernel is slow, their values come later.
+    /// Applies a config. The new names are served when this returns, but if the kernel is slow
+    /// their values come later.
     pub fn configure(
         &self,
         settings: &Settings,

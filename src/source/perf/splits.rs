@@ -15,7 +15,7 @@ pub struct Splits {
 }
 
 impl Splits {
-    /// Whether the limits changed.
+    /// Adjusts the limits to how the groups are doing, and returns whether they changed.
     pub fn review(&mut self, groups: &[GroupStatus], now: Instant) -> bool {
         let before = self.limits.clone();
         // Parts that all count all of the time would also run as one group.

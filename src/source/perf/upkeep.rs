@@ -18,14 +18,16 @@ use crate::os::backoff::Backoff;
 use crate::settings::Companions;
 use crate::source::{Context, Worker};
 
-/// CPUs change state in bursts, and each reopening reads all of sysfs.
+/// The least time between two reopenings. CPUs change state in bursts, and each reopening reads all
+/// of sysfs.
 const REOPEN_INTERVAL: Duration = Duration::from_millis(250);
-/// AMD's fastest uncore event needs over half an hour to fill 47 bits.
+/// How often counters that could overflow are read. AMD's fastest uncore event needs over half an
+/// hour to fill 47 bits.
 const DRAIN_INTERVAL: Duration = Duration::from_secs(300);
 /// How long each group counts, where the agent rotates them. It divides no usual sampling
 /// interval, and a round of four is within [`PATIENCE`].
 const ROTATION_INTERVAL: Duration = Duration::from_millis(230);
-/// A starved or frozen group is watched even if no client wants it, so that the report of it ends.
+/// How often a starved or frozen group is read without a client, so that its recovery is noticed.
 const STARVED_INTERVAL: Duration = Duration::from_secs(10);
 const RETRIES: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(60));
 /// How long `configure` waits for the worker, so that new names normally come with their values.
@@ -44,10 +46,10 @@ pub struct PerfUpkeep {
     /// Why the plan rests on an older description of the machine.
     machine_error: Option<String>,
     spawn_error: Option<String>,
-    /// Of the latest request to the worker.
+    /// The serial number of the latest request to the worker.
     serial: u64,
     requested_at: Option<Instant>,
-    /// The worker has not been seen to finish that request.
+    /// Whether the worker may still be busy with the latest request.
     is_opening: bool,
     retries: Backoff,
     /// When to open again what died or failed.
@@ -139,9 +141,10 @@ impl PerfUpkeep {
         }
         self.assess(&applied, &groups, now);
         self.schedule_readings(&groups, now);
-        let deadlines = match self.is_opening {
-            true => [self.stuck_at().filter(|at| *at > now), None],
-            false => [self.reopen_at, self.splits.expiry],
+        let deadlines = if self.is_opening {
+            [self.stuck_at().filter(|at| *at > now), None]
+        } else {
+            [self.reopen_at, self.splits.expiry]
         };
         deadlines.into_iter().chain([self.verify_at, self.drain_at, self.rotate_at]).flatten().min()
     }

@@ -26,7 +26,8 @@ pub struct PerfWorker {
     context: Context,
     live: Arc<Live>,
     maker: ChangeMaker,
-    /// Started when there is first something to close.
+    /// The queue of the `perf-close` thread, which is started when there is first something to
+    /// close.
     closer: Option<mpsc::Sender<Leftovers>>,
     pmus_checked_at: Option<Instant>,
 }
@@ -78,7 +79,7 @@ impl PerfWorker {
         }
     }
 
-    /// Without a thread for it, they are closed here.
+    /// Hands events to the `perf-close` thread. If that cannot be started, they are closed here.
     fn close(&mut self, leftovers: Leftovers) {
         if self.closer.is_none() {
             let (sender, queue) = mpsc::channel();

@@ -12,7 +12,7 @@ const CLOCKS: [&str; 4] = [
     "/sys/kernel/debug/clk/override.emc/clk_rate",
     "/sys/kernel/debug/clk/emc/clk_rate",
 ];
-/// These count busy cycles in kHz.
+/// The files that give the controller's busy cycles, in kHz.
 const ACTIVITY: [&str; 2] =
     ["/sys/kernel/actmon_avg_activity/mc_all", "/sys/kernel/debug/cactmon/mc_all"];
 const RAW_ACTIVITY: &str = "/sys/kernel/debug/bpmp/debug/actmon/mc_all_avg_activity";

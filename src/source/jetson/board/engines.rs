@@ -177,7 +177,8 @@ impl BoardEngine {
     }
 }
 
-/// The statistics read as zeros until an admin switches them on.
+/// The file with a PVA's load, if an admin has switched its statistics on. Until then they read as
+/// zeros.
 fn pva_stats(scan: &mut BoardScan, name: &str) -> Option<DriverFile> {
     let switch = scan.text("engine load", format!("{DEBUGFS}/{name}/stats_enabled"))?;
     let is_on = matches!(switch.as_str(), "Y" | "1");
@@ -206,7 +207,8 @@ pub fn parse_dla_load(text: &str) -> Option<f64> {
     text.parse().ok().filter(|percent| (0.0..=100.0).contains(percent))
 }
 
-/// The window's start and end, then each vector unit's load in hundredths of a percent.
+/// Parses a PVA's statistics: the window's start and end, then each vector unit's load in
+/// hundredths of a percent.
 pub fn parse_pva_load(text: &str) -> Option<f64> {
     let mut units =
         text.lines().skip(2).map(|line| line.parse::<u32>().ok().map(|n| n.min(10_000)));

@@ -13,7 +13,7 @@ pub struct Fan {
     instance: u32,
     pwm: Option<DriverFile>,
     rpm: Option<DriverFile>,
-    /// While this reads 0, so does `rpm`, whatever the fan does.
+    /// The tachometer's switch. While it reads 0, so does `rpm`, whatever the fan does.
     tachometer_switch: Option<DriverFile>,
 }
 

@@ -15,7 +15,7 @@ pub(super) const GPU_LINKS: [&str; 3] =
     ["/sys/devices/gpu.0", "/sys/devices/platform/gpu.0", "/sys/devices/platform/bus@0/gpu.0"];
 /// nvgpu's name in sysfs.
 const DRIVER: &str = "gk20a";
-/// Thor has several such clocks, but they belong to one GPU.
+/// The clock by which a PCI GPU is found. Thor has several such clocks, but they belong to one GPU.
 const PCI_CLOCK: &str = "/sys/class/devfreq/gpu-gpc-0";
 
 pub struct IntegratedGpu {
@@ -78,12 +78,12 @@ impl IntegratedGpu {
         })
     }
 
-    /// It is driven by nvidia.ko, which has no load file.
+    /// Whether the GPU is driven by nvidia.ko, which has no load file.
     pub fn needs_nvml(&self) -> bool {
         self.load.is_none()
     }
 
-    /// The clock's files appear only with the first power-on.
+    /// Whether the GPU's clock has been found. Its files appear only with the first power-on.
     pub fn has_clock(&self) -> bool {
         self.frequency.is_some()
     }
@@ -105,8 +105,8 @@ impl IntegratedGpu {
         self.sample_load(pass, powered)
     }
 
-    /// A read does not wake a gated GPU, but it keeps a powered one from gating. So once the
-    /// load is zero, the file is left unread for `idle_gap`.
+    /// Samples the GPU's load. A read does not wake a gated GPU, but it keeps a powered one from
+    /// gating. So once the load is zero, the file is left unread for `idle_gap`.
     pub fn sample_load(&self, pass: &mut BoardPass, powered: Option<bool>) -> LoadSample {
         let Some(load) = &self.load else { return LoadSample { powered, ..LoadSample::default() } };
         let before = load.last_sample();

@@ -15,7 +15,8 @@ pub const NOT_A_JETSON: &str = "this machine is not a Jetson";
 
 const RELEASE_FILE: &str = "/etc/nv_tegra_release";
 
-/// Any one sign will do, since a container may hide the others.
+/// Whether the machine shows any sign of being a Jetson. One will do, since a container may hide
+/// the others.
 pub fn is_jetson(sysroot: &Sysroot) -> bool {
     let (files, mut reader) = (DriverFiles::default(), DriverReader::default());
     GPU_LINKS.iter().chain([&RELEASE_FILE]).any(|path| sysroot.join(path).exists())

@@ -12,8 +12,9 @@ use crate::source::jetson::read::{DriverFile, ReadFault};
 const PURPOSE: &str = "power rails";
 const IIO_DRIVER: &str = "/sys/bus/i2c/drivers/ina3221x";
 
-/// The first set that a board has in full is its total. Summing whatever is there would count a
-/// rail with the one that feeds it, or pass off a part as the whole when a monitor is missing.
+/// The sets of rails that add up to a module's total. A board's total is the first set that it has
+/// in full. Summing whatever is there would count a rail with the one that feeds it, or pass off a
+/// part as the whole when a monitor is missing.
 const TOTALS: [&[&str]; 5] = [
     &["POM_5V_IN"],
     &["VDD_IN"],
@@ -37,7 +38,8 @@ struct Rail {
     in_total: bool,
     millivolts: DriverFile,
     milliamperes: DriverFile,
-    /// The monitor's own product, and how many of its units make a milliwatt.
+    /// The monitor's own reading of power, if it has one, and how many of its units make a
+    /// milliwatt.
     power: Option<(DriverFile, f64)>,
 }
 
@@ -131,7 +133,8 @@ fn iio_channel(directory: &str, number: u32) -> RailChannel {
     }
 }
 
-/// Only INA monitors measure rails; a USB-C supply, for one, reports what it could give.
+/// The rails of one hwmon chip. Only INA monitors measure rails; a USB-C supply, for one, reports
+/// what it could give.
 fn hwmon_channels(HwmonChip { driver, directory, .. }: &HwmonChip) -> Vec<RailChannel> {
     let channel = |label: String, number: u32, power| RailChannel {
         label: format!("{directory}/{label}"),

@@ -13,7 +13,7 @@ const UNMANAGED: &str = "unsupported";
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Power {
     Active,
-    /// On its way up or down. A read now could reverse that, so its load is not known.
+    /// The device is powering up or down. A read now could reverse that, so its load is not known.
     Changing,
     Suspended,
 }
@@ -45,7 +45,8 @@ impl RuntimePm {
     }
 }
 
-/// Linux lists each device of the device tree, and one with no driver has no power management.
+/// Whether a device is without a driver of this machine's. Linux lists each device of the device
+/// tree, and one with no driver has no power management.
 pub(super) fn is_unbound(scan: &mut BoardScan, device: &str) -> bool {
     match scan.link_name(&format!("{device}/driver")) {
         // It has been handed to a virtual machine.

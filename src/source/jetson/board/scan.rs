@@ -46,7 +46,7 @@ impl<'a> BoardScan<'a> {
         names
     }
 
-    /// True also if we may not look.
+    /// Whether a directory has entries. One that we may not list is taken to have some.
     pub fn has_entries(&self, directory: &str) -> bool {
         match fs::read_dir(self.sysroot.join(directory)) {
             Ok(mut entries) => entries.next().is_some(),

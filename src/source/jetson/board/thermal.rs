@@ -7,7 +7,8 @@ use crate::source::jetson::metrics::{TEMPERATURE, ZONES};
 use crate::source::jetson::pass::BoardPass;
 use crate::source::jetson::read::DriverFile;
 
-/// In millidegrees. Outside it lie only sentinels, such as the -256 C of a gated zone.
+/// The temperatures that can be real, in millidegrees. Outside this range lie only sentinels, such
+/// as the -256 C of a gated zone.
 const CREDIBLE: RangeInclusive<i64> = -100_000..=200_000;
 /// This zone has no sensor behind it and always reads 100 C or 50 C.
 const PLACEHOLDER: &str = "PMIC-Die";

@@ -40,7 +40,7 @@ struct Resident {
     context: u32,
     pid: u32,
     since: u64,
-    /// Wall-clock seconds of the windows that have ended since it started.
+    /// The wall-clock seconds of the windows that have ended since this context became resident.
     waited: f64,
 }
 

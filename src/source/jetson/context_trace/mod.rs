@@ -25,7 +25,7 @@ use sys::ContextDevice;
 const DEVICES: [&str; 2] = ["/dev/nvgpu/igpu0/ctxsw", "/dev/nvhost-ctxsw-gpu"];
 const IDLE_LIMIT: Duration = Duration::from_secs(3);
 const RETRY_PAUSE: Duration = Duration::from_secs(5);
-/// With reads of 1,024 records, this is twice the driver's whole ring.
+/// The most reads for one request. With 1,024 records each, they cover the driver's ring twice.
 const MAX_READS: usize = 32;
 
 enum TraceRequest {
@@ -80,12 +80,14 @@ impl ContextTrace {
         }
     }
 
-    // A full queue loses nothing by these two: the gate is checked after every request, and a
-    // device without work is closed in time.
+    /// Has the device closed if a user holds the lock. A full queue may drop this request, since
+    /// the gate is checked after every other request too.
     pub fn check_gate(&self) {
         self.requests.try_send(TraceRequest::CheckGate).ok();
     }
 
+    /// Has the device closed. A full queue may drop this request, since a device without work is
+    /// closed in time anyway.
     pub fn close(&self) {
         self.requests.try_send(TraceRequest::Close).ok();
     }

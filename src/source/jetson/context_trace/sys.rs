@@ -16,10 +16,10 @@ enum ContextIoctl {
     Poll = 0x4306,
 }
 
-/// Tracing is on for as long as this lives.
+/// The open device. Tracing is on for as long as this value lives.
 pub struct ContextDevice {
     file: File,
-    /// Declared last, so that it is given back only once the file is closed.
+    /// The permit is declared last, so that it is given back only once the file is closed.
     _permit: Permit,
 }
 

@@ -55,7 +55,8 @@ enum EngineRecord {
 
 /// The submissions of one id that have not ended. The two DLAs number their jobs alike.
 struct PendingSubmission {
-    /// `None` if they came from different threads, so that an end could be either's.
+    /// The submitting thread, or `None` if there were several and an end could belong to any of
+    /// them.
     submitter: Option<Submitter>,
     count: u32,
     read: u64,
@@ -67,7 +68,8 @@ pub struct EngineDecoder {
     partial: Vec<u8>,
     read: u64,
     waiting: BTreeMap<u32, PendingSubmission>,
-    /// The drivers log a submission after making it, so a short job's end can come first.
+    /// Ends that have no submission yet. The drivers log a submission after making it, so a short
+    /// job's end can come first.
     early: BTreeMap<u32, (u64, u64)>,
     jobs: Vec<EngineJob>,
     lost: u64,
@@ -110,7 +112,8 @@ impl EngineDecoder {
             EngineRecord::Ended { id, nanoseconds } => self.end(id, nanoseconds),
             EngineRecord::Lost(count) => {
                 self.lost = self.lost.saturating_add(count);
-                // Their ends may be among the lost, and their ids then be matched by others'.
+                // The ends of the waiting jobs may be among the lost records, and later jobs with
+                // the same ids would then be charged to the wrong thread.
                 self.waiting.clear();
             }
         }

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use crate::os::trust;
 
 const EVENTS: [&str; 2] = ["job_submit", "job_timestamps"];
-/// For each CPU: some 7,000 records.
+/// The size of each CPU's buffer, which holds some 7,000 records.
 const BUFFER_KIB: &str = "256";
 
 pub struct FtraceInstance {

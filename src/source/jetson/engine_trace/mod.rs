@@ -24,7 +24,7 @@ const SYSTEMS: [&str; 2] = ["nvdla_ftrace", "tegra"];
 const READ_PAUSE: Duration = Duration::from_secs(1);
 /// How often to look for a driver that has not been loaded yet.
 const SEARCH_PAUSE: Duration = Duration::from_secs(10);
-/// The kernel gives a page a read, so this is 16 MB of text.
+/// The most reads in a row. The kernel gives a page a read, so this is 16 MB of text.
 const MAX_READS: usize = 4096;
 
 struct TracedSystem {
@@ -95,7 +95,7 @@ pub fn run(state: &JetsonState, inbox: &Inbox<Settings>) {
 fn open_missing(sysroot: &Sysroot, systems: &mut Vec<TracedSystem>) -> Result<(), String> {
     let fault = |cause: &dyn std::fmt::Display| format!("no engine job trace: {cause}");
     let mounts = MOUNTS.map(|mount| sysroot.join(mount));
-    // Looking into the second mounts tracefs there, so it is tried only if need be.
+    // Looking into debugfs's `tracing` mounts tracefs there, so that path is tried last.
     let tracefs = mounts.iter().find_map(|mount| match mount.join("instances").try_exists() {
         Ok(found) => found.then_some(Ok(mount)),
         Err(error) => Some(Err(fault(&format_args!("{}: {error}", mount.display())))),

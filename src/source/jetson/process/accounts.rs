@@ -20,7 +20,7 @@ const MILLISECONDS_PER_TICK: u64 = 10;
 #[derive(Clone, Copy, PartialEq)]
 pub enum TraceCoverage {
     Off,
-    /// It has failed, or is released.
+    /// The trace has failed, or is released to the lock's holder.
     Unavailable,
     Available,
 }
@@ -38,7 +38,8 @@ struct ProcessAccount {
 
 #[derive(Default)]
 pub struct ProcessAccounts {
-    /// Those that have left the tables are kept, so that their counters do not fall on a return.
+    /// The accounts by pid. A process that leaves the driver's tables keeps its account, so that
+    /// its counters do not fall if it returns.
     accounts: BTreeMap<u32, ProcessAccount>,
     pass: u64,
     /// Who owned channels when that was last known.

@@ -59,7 +59,7 @@ impl<'a> TaskReader<'a> {
         ProcessList { tables, listed, omitted }
     }
 
-    /// Works for a thread's id too. A task that has ended is no fault.
+    /// Identifies a process or a thread. A task that has ended is no fault.
     pub fn task(&mut self, reader: &mut DriverReader, id: u32) -> Option<TaskIdentity> {
         let stat = self.stats.entry(id).or_insert_with(|| {
             self.files.get(self.sysroot.join(format!("/proc/{id}/stat")), "processes")

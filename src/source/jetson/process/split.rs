@@ -9,9 +9,9 @@ pub const NO_PROCESS: u32 = 0;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct ContextShare {
-    /// Seconds, as measured.
+    /// The seconds for which the process was resident on the GPU, as measured.
     pub resident: f64,
-    /// Seconds, as estimated.
+    /// The process's share of the GPU's busy seconds, as estimated from its residency.
     pub busy: f64,
     pub switches: u64,
 }

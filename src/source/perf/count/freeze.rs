@@ -38,7 +38,8 @@ impl ControllerWatch {
         !self.has_counted || self.is_silent()
     }
 
-    /// Another program may have used the hardware.
+    /// Asks for a new sign that the socket counts, since another program may have used the
+    /// hardware.
     pub fn verify_again(&mut self) {
         self.has_counted = false;
     }
@@ -50,7 +51,7 @@ impl ControllerWatch {
 
 /// The groups of one socket that stop counting together.
 pub struct SocketUncore {
-    /// Those behind the socket's memory traffic. Each has a watch.
+    /// The groups of the socket's memory controllers. Each has a watch.
     pub controllers: Vec<usize>,
     pub others: Vec<usize>,
 }

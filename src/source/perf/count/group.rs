@@ -12,7 +12,8 @@ use super::sys::{self, EventOpener, HEADER};
 use super::totals::{ScaledStep, Scaling, SeriesTotals};
 use crate::os::stopwatch::Stopwatch;
 
-/// Before Linux 6.16, AMD's memory controller counters stop for good near 2^48.
+/// A count at which a group is reopened. Before Linux 6.16, AMD's memory controller counters stop
+/// for good near 2^48.
 const NEAR_OVERFLOW: u64 = 1 << 46;
 
 /// A counter's group, and its position in that group.
@@ -28,7 +29,8 @@ pub struct MemberFeed {
     pub member: u32,
     pub totals: u32,
     pub weight: f64,
-    /// The totals' times are the mean of their feeds'. 0 where no metric serves them.
+    /// This feed's share of the totals' times, which are the mean over their feeds. It is 0 where
+    /// no metric serves the times.
     pub share: f64,
 }
 
@@ -39,7 +41,8 @@ pub struct GroupTraits {
     pub needs_counter: bool,
     pub is_divisible: bool,
     pub is_energy: bool,
-    /// Its driver has no overflow timer, so the counters wrap or saturate unless we read them.
+    /// The group's driver has no overflow timer, so the counters wrap or saturate unless they are
+    /// read.
     pub overflows: bool,
 }
 
@@ -50,14 +53,14 @@ pub struct GroupStatus {
     pub size: usize,
     pub is_starved: bool,
     pub is_unshared: bool,
-    /// It is on, but has shown neither that it can count nor that it cannot.
+    /// The group is on, but has shown neither that it can count nor that it cannot.
     pub is_unverified: bool,
-    /// It is on, but rotated out.
+    /// The group is on, but rotated out.
     pub awaits_rotation: bool,
-    /// It is one of those behind a socket's memory traffic.
+    /// The group counts a memory controller for its socket's memory traffic.
     pub is_controller: bool,
     pub is_frozen: bool,
-    /// It has died or is about to saturate.
+    /// The group has died or is about to saturate.
     pub needs_reopen: bool,
 }
 
@@ -70,19 +73,20 @@ pub struct EventGroup {
     pub feeds: Vec<MemberFeed>,
     /// Set for a memory controller's group.
     pub watch: Option<ControllerWatch>,
-    /// Its socket's uncore runs but does not count, so its readings are thrown away.
+    /// The uncore of the group's socket runs but does not count, so its readings are thrown away.
     pub is_frozen: bool,
     on: bool,
-    /// The agent has rotated it out.
+    /// The agent has rotated the group out.
     is_resting: bool,
-    /// The kernel has it enabled: it is on, and not resting.
+    /// The kernel has the group enabled, because it is on and not resting.
     is_enabled: bool,
-    /// How long it has been on but resting since the last reading.
+    /// How long the group has been on but resting since the last reading.
     rested: Stopwatch,
     alive: bool,
-    /// When it was last read. `None` makes the next fetch read it.
+    /// When the group was last read. `None` makes the next fetch read it.
     pub read_at: Option<Instant>,
-    /// How long it has surely been enabled since the last reading. A cgroup's time follows no clock.
+    /// How long the group has surely been enabled since the last reading. It is `None` for a
+    /// cgroup, whose time runs only while the cgroup does.
     expected: Option<Stopwatch>,
 }
 
@@ -126,7 +130,8 @@ impl EventGroup {
         self.members.first()
     }
 
-    /// The leader goes last: members that outlive it would start to count on their own.
+    /// Closes the members past `length`. The leader goes last, since members that outlived it would
+    /// start to count on their own.
     fn close_down_to(&mut self, length: usize) {
         while self.members.len() > length {
             self.members.pop();
@@ -182,7 +187,8 @@ impl EventGroup {
         self.tell_kernel();
     }
 
-    /// A resting group takes no counter, and its counts are scaled up for that time.
+    /// Rotates the group out or in. A resting group takes no counter, and its counts are scaled up
+    /// for that time.
     pub fn rest(&mut self, is_resting: bool) {
         self.is_resting = is_resting;
         self.tell_kernel();
@@ -196,7 +202,7 @@ impl EventGroup {
                 self.note_switch(enable, before);
             } else {
                 if !enable {
-                    // Slow, but the only other way to free the counters.
+                    // Closing is slow, but it is the only other way to free the counters.
                     self.close_down_to(0);
                 }
                 (self.alive, self.on, self.is_enabled) = (false, false, false);
@@ -255,7 +261,7 @@ impl EventGroup {
         self.counts.copy_from_slice(counts);
     }
 
-    /// Adds times that a reading left with the watch.
+    /// Adds to the totals the times that a memory controller's watch had held back.
     pub fn add_times(&self, step: ScaledStep, totals: &mut [SeriesTotals]) {
         for feed in &self.feeds {
             totals[feed.totals as usize].add_times(step, feed.share);
@@ -272,8 +278,9 @@ impl EventGroup {
         std::mem::take(&mut self.rested).ended()
     }
 
-    /// Taking a CPU offline ends its events for good, and silently: the group falls apart and its
-    /// time stands still. So a time that is short of the clock's is checked by a second reading.
+    /// Reads the group, and fails if it has died. Taking a CPU offline ends its events for good,
+    /// and silently: the group falls apart and its time stands still. So a time that is short of
+    /// the clock's is checked by a second reading.
     fn read_living(&mut self, words: &mut [u64]) -> Option<()> {
         let Some(expected) = self.expected else { return self.read_members(words) };
         let least = expected.total(Instant::now()).as_nanos() as u64;

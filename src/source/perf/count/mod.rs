@@ -27,7 +27,8 @@ pub use open::{PATIENCE, is_transient};
 pub use sys::EventOpener;
 use totals::SeriesTotals;
 
-/// RAPL is a side channel that grows with the sampling rate.
+/// The least time between two readings of energy. RAPL is a side channel that grows with the
+/// sampling rate.
 const ENERGY_INTERVAL: Duration = Duration::from_millis(100);
 
 /// Which of a series' numbers a metric serves.
@@ -150,7 +151,7 @@ impl OpenCounters {
         Leftovers { groups: retired, _tables }
     }
 
-    /// What the groups have counted stays in the kernel until it is next read.
+    /// Switches groups on or off. What they have counted stays in the kernel until it is next read.
     pub fn switch(&mut self, counting: Counting) {
         if counting == Counting::Everything && self.counting != counting {
             // What was counted before the lock must not pass for a sign of life after it.
@@ -171,7 +172,7 @@ impl OpenCounters {
         }
     }
 
-    /// Where groups are rotated, gives the counters to the next.
+    /// On each site whose groups the agent rotates, rests the active group and starts the next.
     pub fn rotate(&mut self) {
         for groups in &self.tables.rotations {
             if let Some(active) = groups.iter().position(|&group| !self.groups[group].is_resting())
@@ -274,8 +275,8 @@ impl OpenCounters {
         (raw != -1).then_some(raw as f64)
     }
 
-    /// The sum of some `totals` of a series, for a cgroup's counters: those do not run where the
-    /// cgroup does not, so only starvation makes them unknown.
+    /// The sum of some `totals` of a series, for a cgroup's counters. A CPU on which the cgroup has
+    /// never run adds 0, so the count is unknown only if a group is starved.
     pub fn sum(
         &mut self,
         series: usize,
@@ -313,7 +314,8 @@ impl OpenCounters {
     }
 }
 
-/// Makes the next fetch read a group. Not energy, or any user could have it read at will by locking.
+/// Makes the next fetch read a group. Energy is exempt, or any user could have it read at will by
+/// taking the lock.
 fn expire(group: &mut EventGroup) {
     if !group.traits.is_energy {
         group.read_at = None;

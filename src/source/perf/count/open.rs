@@ -11,7 +11,7 @@ use super::sys::EventOpener;
 
 /// How long a group may wait to run before it counts as starved.
 pub const PATIENCE: Duration = Duration::from_secs(1);
-/// Above the kernel's usual multiplexing interval of 1 to 10 ms.
+/// The wait allowed for each multiplexed group. The kernel's usual interval is 1 to 10 ms.
 const MUX_INTERVAL: Duration = Duration::from_millis(20);
 
 /// Whether an event that failed to open in this way may open later.
@@ -24,7 +24,7 @@ pub fn is_transient(errno: Errno) -> bool {
 
 pub struct OpenedBatch {
     pub groups: Vec<EventGroup>,
-    /// For each of the counters that were asked for.
+    /// Where each of the requested counters was opened, or why it was not.
     pub positions: Vec<Result<MemberPosition, Errno>>,
     traits: GroupTraits,
     patience: Duration,

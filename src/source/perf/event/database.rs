@@ -10,7 +10,7 @@ use super::perf_tool::{NoTable, PerfTable, PerfTool};
 use super::tracepoints::Tracefs;
 use crate::os::sysroot::Sysroot;
 
-/// Each is consulted only when a name needs it.
+/// The sources of event names other than sysfs. Each is consulted only when a name needs it.
 pub trait EventDatabase {
     /// libpfm's encoding of `name`, whose `kind` is a type on `machine`; or why there is none.
     fn encode(&self, name: &str, machine: &Machine) -> Result<Encoding, String>;
@@ -36,7 +36,7 @@ pub trait EventDatabase {
 pub struct InstalledNames<'a> {
     sysroot: &'a Sysroot,
     perf: &'a PerfTool,
-    /// Every name of a plan gets the same answer.
+    /// perf's table, asked for once so that every name of a plan gets the same answer.
     table: OnceCell<Result<Arc<PerfTable>, NoTable>>,
     tracefs: OnceCell<Result<Tracefs, String>>,
 }

@@ -20,7 +20,7 @@ pub struct ConfigEntry(Vec<(ProcessorPattern, EventList)>);
 /// `a`, `a,b` or `{a,b}:u,c`.
 #[derive(Debug, Clone, PartialEq)]
 pub struct EventList {
-    /// An event outside braces is a group of one.
+    /// The list's groups. An event outside braces is a group of one.
     pub groups: Vec<WrittenGroup>,
 }
 
@@ -33,7 +33,8 @@ pub struct WrittenGroup {
 #[derive(Debug, Clone, PartialEq)]
 pub struct ListMember {
     pub spec: EventSpec,
-    /// What follows the entry's name in its own. Empty if it is the entry's only event.
+    /// What is appended to the entry's name to name this event. It is empty for an entry's only
+    /// event.
     pub suffix: String,
 }
 
@@ -44,7 +45,7 @@ impl ConfigEntry {
         matching.max_by_key(|(pattern, _)| pattern.closeness()).map(|(_, list)| list)
     }
 
-    /// Those for every processor.
+    /// The events of all the entry's lists, whichever processor each list is for.
     pub fn members(&self) -> impl Iterator<Item = &ListMember> {
         self.0.iter().flat_map(|(_, list)| list.members())
     }
@@ -57,7 +58,8 @@ impl EventList {
 }
 
 impl WrittenGroup {
-    /// With `W`, events that cannot count together count apart.
+    /// Whether the group has the modifier `W`, which lets events that cannot count together count
+    /// apart.
     pub fn is_weak(&self) -> bool {
         self.members.iter().any(|member| member.spec.modifiers.has('W'))
     }
@@ -75,7 +77,7 @@ impl FromStr for EventList {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let text = text.trim();
-        // Braces are quoted for the shell.
+        // A list that was copied from a shell command may still have the quotes around its braces.
         let text = text.strip_prefix('\'').and_then(|t| t.strip_suffix('\'')).unwrap_or(text);
         let groups = split_list(text).map(str::parse).collect::<Result<_, _>>()?;
         let mut list = Self { groups };
@@ -117,7 +119,7 @@ impl FromStr for WrittenGroup {
     }
 }
 
-/// `shared` are the modifiers of its group.
+/// Parses one event of a list. `shared` are the modifiers of its group.
 fn parse_member(text: &str, shared: &Modifiers) -> Result<ListMember, String> {
     let own: EventSpec = text.parse()?;
     let words = own.label.as_deref().unwrap_or(own.text());

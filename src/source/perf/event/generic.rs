@@ -86,7 +86,8 @@ fn take_words(rows: Spellings, name: &str) -> Option<(u64, &str)> {
     (0..).zip(rows).find_map(|(row, spellings)| Some((row, spellings.iter().find_map(after)?)))
 }
 
-/// A cache, then an operation and a result in either order. Left out, they are loads and accesses.
+/// Encodes a cache event's name: a cache, then an operation and a result in either order. The
+/// operation defaults to loads, and the result to accesses.
 fn cache_config(name: &str) -> Option<u64> {
     // Only the usual names match loosely: `L1D` and `ITLB_MISSES` are vendors' events.
     let is_perfs = match name.contains('-') {

@@ -101,7 +101,7 @@ pub struct ResolvedEvent {
     pub opens: Vec<PmuEvent>,
     pub scale: Option<f64>,
     pub unit: Option<String>,
-    /// A gauge, not a count.
+    /// Whether the event is a gauge rather than a count.
     pub snapshot: bool,
 }
 

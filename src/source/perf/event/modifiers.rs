@@ -2,7 +2,7 @@
 
 use super::ExcludedModes;
 
-/// All of perf's.
+/// Every modifier letter that perf accepts.
 pub const LETTERS: &str = "ukhGHIpPSDWebRX";
 
 /// Some of [`LETTERS`].
@@ -14,7 +14,7 @@ impl Modifiers {
         letters.chars().all(|letter| LETTERS.contains(letter)).then(|| Self(letters.to_owned()))
     }
 
-    /// The error lists the letters.
+    /// Parses modifiers that must be valid. The error lists the letters that are.
     pub fn require(letters: &str) -> Result<Self, String> {
         Self::parse(letters).ok_or_else(|| unknown(letters))
     }
@@ -53,13 +53,14 @@ impl Modifiers {
         }
     }
 
-    /// `D` or `e`. Such an event would keep the counters from everybody else, so it is counted as
-    /// any other.
+    /// Whether the event is pinned (`D`) or exclusive (`e`). It would keep the counters from
+    /// everybody else, so the agent ignores both letters.
     pub fn claims_counters(&self) -> bool {
         self.has('D') || self.has('e')
     }
 
-    /// libpfm has unit masks and attributes such as `L2_LINES_IN:S` and `:e`.
+    /// Whether the letters could be one of libpfm's unit masks or attributes, as in
+    /// `L2_LINES_IN:S`.
     pub fn may_be_libpfms(&self) -> bool {
         !self.0.chars().all(|letter| "ukhGHpDW".contains(letter))
     }

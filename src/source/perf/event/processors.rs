@@ -29,7 +29,7 @@ impl ProcessorPattern {
         }
     }
 
-    /// The higher, the fewer processors it matches.
+    /// How specific the pattern is. A higher number matches fewer processors.
     pub fn closeness(&self) -> usize {
         match self {
             Self::Any => 0,

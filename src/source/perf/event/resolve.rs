@@ -14,7 +14,7 @@ use super::{
 };
 
 pub const NO_CORE_PMU: &str = "this machine has no core PMU";
-/// perf works these out by itself.
+/// Events that the perf tool works out by itself, and that the kernel cannot count.
 const TOOL_EVENTS: [&str; 3] = ["duration_time", "user_time", "system_time"];
 
 /// A PMU, with its index in the machine.
@@ -59,8 +59,9 @@ pub(super) fn open((index, pmu): IndexedPmu, encoding: Encoding) -> PmuEvent {
     PmuEvent { pmu: index, encoding, cpus: pmu.cpus.clone() }
 }
 
-/// On Intel's hybrid parts a generic event names its PMU, or the P-cores' gets it.
-/// Arm finds the PMU from the CPU, and before Linux 6.6 refuses the extra bits.
+/// Adapts a generic event to one core PMU. On Intel's hybrid parts the event must name its PMU, or
+/// it goes to the P-cores. Arm finds the PMU from the CPU, and before Linux 6.6 refuses the extra
+/// bits.
 fn on_core(mut encoding: Encoding, pmu: &Pmu) -> Encoding {
     if pmu.name.starts_with("cpu_") {
         encoding.config[0] |= u64::from(pmu.kind) << 32;
@@ -127,7 +128,7 @@ impl<'a> EventResolver<'a> {
         self.by_kernel_name(name).is_some() || name.contains('.') && is_perfs()
     }
 
-    /// `None` if the name is none of the kernel's.
+    /// Looks up one of the kernel's own names, and gives `None` for any other name.
     fn by_kernel_name(&self, name: &str) -> Option<Resolution> {
         if let Some(encoding) = generic::find(name) {
             return Some(self.ready_made(encoding));
@@ -152,7 +153,7 @@ impl<'a> EventResolver<'a> {
         Some(keep_one_kind(&mut owners, name).and_then(|()| self.on_each(&owners, &terms)))
     }
 
-    /// Several are summed.
+    /// One event that is the sum of the tracepoints with these ids.
     fn tracepoints(&self, ids: &[u64]) -> Resolution {
         let mut resolved = ResolvedEvent::default();
         for &id in ids {
@@ -164,7 +165,8 @@ impl<'a> EventResolver<'a> {
     fn by_terms(&self, head: &str, terms: &[EventTerm]) -> Resolution {
         let mut pmus = self.pmus_named(head, terms)?;
         if pmus.is_empty() {
-            // `mem-loads/ldlat=30/`, `inst_retired.any/cmask=1/`
+            // The head is no PMU, so it may be an event with added terms, as in
+            // `mem-loads/ldlat=30/` or `inst_retired.any/cmask=1/`.
             let is_filter = |term: &EventTerm| {
                 !matches!(&*term.name, "event" | "config")
                     && self.machine.cores().any(|(_, pmu)| pmu.field(&term.name).is_some())
@@ -183,7 +185,7 @@ impl<'a> EventResolver<'a> {
             pmus.retain(|(_, pmu)| has_event(pmu));
         }
         self.on_each(&pmus, terms).or_else(|why| {
-            // `cpu/inst_retired.any,cmask=1/`
+            // An unknown term may be a vendor's event, as in `cpu/inst_retired.any,cmask=1/`.
             let (_, pmu) = pmus[0];
             let is_unknown = |term: &&EventTerm| {
                 term.value.is_none() && pmu.field(&term.name).is_none() && !has_event(pmu)
@@ -195,7 +197,7 @@ impl<'a> EventResolver<'a> {
         })
     }
 
-    /// Empty if `name` is no PMU's.
+    /// The PMUs that `name` stands for. The list is empty if it is not the name of a PMU.
     fn pmus_named(&self, name: &str, terms: &[EventTerm]) -> Result<Vec<IndexedPmu<'a>>, String> {
         let pmus = self.machine.family(name);
         if !pmus.is_empty() || !same_name(name, "cpu") {
@@ -225,7 +227,8 @@ impl<'a> EventResolver<'a> {
         Ok(resolved)
     }
 
-    /// `named` is the event among `terms`, if there is one.
+    /// Adds one PMU's part of the event. `named` is the PMU's own event among `terms`, if there is
+    /// one.
     pub fn add_open(
         &self,
         resolved: &mut ResolvedEvent,

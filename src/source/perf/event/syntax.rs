@@ -7,7 +7,7 @@ use super::generic;
 use super::modifiers::Modifiers;
 
 const LONGEST: usize = 1024;
-/// `perf stat` takes these, and they do not change what is counted.
+/// Terms that `perf stat` accepts and that do not change what is counted.
 const IGNORED_TERMS: [&str; 4] = ["name", "period", "metric-id", "percore"];
 
 /// An event that is well formed. Whether a machine has it is another matter.
@@ -22,7 +22,7 @@ pub struct EventSpec {
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(super) enum EventForm {
-    /// It may hold colons, as a tracepoint's and libpfm's do.
+    /// An event's name. It may hold colons, as tracepoints and libpfm's names do.
     Name(String),
     /// `HEAD/TERMS/`, where the head is a PMU or else an event.
     Terms { head: String, terms: Vec<EventTerm> },

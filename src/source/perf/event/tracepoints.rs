@@ -13,7 +13,7 @@ use crate::os::sysroot::Sysroot;
 /// Where tracefs is mounted: by itself, or with debugfs.
 const MOUNTS: [&str; 2] = ["/sys/kernel/tracing", "/sys/kernel/debug/tracing"];
 
-/// It lists each directory once, however many names of a config need it.
+/// A view of tracefs that lists each directory once, however many names of a config need it.
 pub struct Tracefs {
     events: PathBuf,
     subdirectories: RefCell<HashMap<PathBuf, Rc<[String]>>>,

@@ -8,7 +8,7 @@ use super::{Encoding, EventTerm, ExcludedModes, ResolvedEvent, generic, hint};
 const WAITING: &str = "perf has not yet listed this processor's events";
 
 impl EventResolver<'_> {
-    /// `name` is not the kernel's.
+    /// Looks up a name that the kernel does not know, in perf's tables and in libpfm's.
     pub(super) fn by_vendor_name(&self, name: &str) -> Resolution {
         if !name.contains(':')
             && let Some(found) = self.by_perf_name(name, &[], None)
@@ -54,7 +54,7 @@ impl EventResolver<'_> {
     ) -> Option<Resolution> {
         let table = match self.database.perf_table(self.machine) {
             Ok(table) => table,
-            // libpfm's answer might be another event.
+            // Do not fall back on libpfm meanwhile, which may give the name another event's code.
             Err(NoTable::NotYet) => return Some(Err(WAITING.into())),
             Err(NoTable::Failed(_)) => return None,
         };
@@ -76,7 +76,7 @@ impl EventResolver<'_> {
         }
     }
 
-    /// The one among `events` that this PMU has.
+    /// The event among `events` that this PMU has.
     fn event_of(
         &self,
         (index, _): IndexedPmu,

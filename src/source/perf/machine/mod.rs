@@ -23,12 +23,13 @@ pub struct Machine {
     pub inventory: MachineInventory,
     pub processor: Processor,
     pub topology: CpuTopology,
-    /// In natural order: `uncore_imc_2` comes before `uncore_imc_10`. Core PMUs go by first CPU.
+    /// The PMUs in natural order: `uncore_imc_2` comes before `uncore_imc_10`. Core PMUs are
+    /// ordered by their first CPU.
     pub pmus: Vec<Pmu>,
     /// The NMI watchdog holds one counter on every CPU.
     pub watchdog: bool,
     pub paranoid: Option<i32>,
-    /// By socket.
+    /// The rated power of each socket.
     pub power_limits: BTreeMap<u32, powercap::PowerLimits>,
 }
 
@@ -65,8 +66,9 @@ impl MachineInventory {
 }
 
 impl Machine {
-    /// What is missing or malformed is left out. It fails only if the description might be
-    /// incomplete, since a missing memory controller would make a socket's sum wrong.
+    /// Describes the machine, leaving out what is missing or malformed. It fails only if the
+    /// description might be incomplete, since a missing memory controller would make a socket's sum
+    /// wrong.
     pub fn read(sysroot: &Sysroot) -> Result<Self, String> {
         const ATTEMPTS: usize = 3;
         let (root, files) = (&sysroot.join("/"), &SysfsReader::new(sysroot));

@@ -44,7 +44,7 @@ pub struct NamedEvent {
     pub terms: String,
     pub scale: Option<f64>,
     pub unit: Option<String>,
-    /// A gauge, not a count.
+    /// Whether the event is a gauge rather than a count.
     pub snapshot: bool,
 }
 
@@ -70,7 +70,7 @@ impl Pmu {
         own.map(|(_, field)| *field).or_else(|| FormatField::whole_word(name))
     }
 
-    /// RAPL, whose readings are a side channel.
+    /// Whether this is a RAPL PMU, whose readings are a side channel.
     pub fn is_energy(&self) -> bool {
         matches!(self.name.as_str(), "power" | "power_core")
     }
@@ -196,8 +196,9 @@ fn read_events(directory: &Path, files: &SysfsReader) -> Vec<NamedEvent> {
         .collect()
 }
 
-/// What each of a shared PMU's readers stands for. sysfs does not say, so drivers that we know go by
-/// name, which hotplug cannot change, and the rest by the widest part that has one reader each.
+/// The part of the machine that each CPU in a shared PMU's `cpumask` reads for. sysfs does not say.
+/// A known driver is recognised by its name, which hotplug cannot change. For any other, it is the
+/// widest kind of part that has one such CPU each.
 fn scope_of(name: &str, readers: &CpuList, topology: &CpuTopology) -> PmuScope {
     fn apart<T: Eq + Hash>(cpus: &[&Cpu], part: impl Fn(&Cpu) -> T) -> bool {
         let mut seen = HashSet::new();
@@ -227,7 +228,7 @@ pub fn same_name(a: &str, b: &str) -> bool {
     a.len() == b.len() && a.bytes().map(fold).eq(b.bytes().map(fold))
 }
 
-/// The one spelling of all that are the [`same_name`].
+/// A name in canonical form. Two names have the same form if [`same_name`] holds for them.
 pub fn fold_name(name: &str) -> String {
     name.to_ascii_lowercase().replace('-', "_")
 }

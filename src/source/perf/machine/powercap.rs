@@ -5,7 +5,7 @@ use std::path::Path;
 
 use super::files::SysfsReader;
 
-/// In microwatts.
+/// A socket's rated power, in microwatts.
 #[derive(Debug, Clone, Copy)]
 pub struct PowerLimits {
     pub thermal_design: Option<u64>,

@@ -19,9 +19,9 @@ pub enum Vendor {
 pub enum TsxCounter {
     #[default]
     Free,
-    /// The kernel gives it to no event.
+    /// The kernel gives the counter to no event.
     Withheld,
-    /// While an event is on it, every transaction aborts.
+    /// While an event is on the counter, every transaction aborts.
     AbortsTransactions,
 }
 

@@ -20,9 +20,9 @@ const POWER_ONLY: [&str; 8] = [
 
 #[derive(Debug, Default, PartialEq)]
 pub struct PerfeventConf {
-    /// Only the first that names a detected PMU is used.
+    /// The sections of events. Only the first section that names a detected PMU is used.
     pub sections: Vec<ConfSection>,
-    /// `None` without a `[dynamic]` section.
+    /// The lines of the `[dynamic]` section, or `None` if the file has no such section.
     pub dynamic: Option<Vec<ConfLine>>,
     pub derived: Vec<DerivedSection>,
 }
@@ -36,7 +36,7 @@ pub struct ConfSection {
 #[derive(Debug, PartialEq)]
 pub struct DerivedSection {
     pub name: String,
-    /// The first whose events are all counted is used.
+    /// The lists of events between `||`. The first list whose events are all counted is used.
     pub alternatives: Vec<Vec<ConfLine>>,
 }
 
@@ -64,7 +64,7 @@ pub enum Placement {
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum DerivedScale {
     Factor(f64),
-    /// The event's own, from sysfs.
+    /// The scale that sysfs gives for the event.
     Sysfs,
 }
 
@@ -76,7 +76,7 @@ enum CurrentSection {
 }
 
 impl PerfeventConf {
-    /// The error is one line: `FILE:LINE: cause`.
+    /// Reads and parses the file. An error is one line: `FILE:LINE: cause`.
     pub fn load(path: &Path, companions: &Companions) -> Result<Self, String> {
         Self::parse(companions.text(path)?, path)
     }

@@ -165,7 +165,7 @@ impl PerfeventNames {
         }
     }
 
-    /// `None` if the domain is not one of `perfevent`.
+    /// The instances of a `perfevent` instance domain, or `None` for any other domain.
     pub fn instances(&self, indom: Indom, plan: &Plan) -> Option<Vec<Instance>> {
         let (.., served) = &self.names[*self.by_indom.get(&indom)?];
         let instance = |cpu| {

@@ -42,7 +42,7 @@ pub struct PerfeventName {
 
 /// An event in the plan, as derived events see it.
 struct CountedEvent {
-    /// By the CPU that names the instance.
+    /// The event's counters, each with the CPU that names its instance.
     counters: Vec<(u32, usize)>,
     weight: f64,
     sysfs_scale: Option<f64>,
@@ -50,7 +50,7 @@ struct CountedEvent {
 
 struct ConfPlanner<'a, 'b> {
     builder: &'a mut PlanBuilder<'b>,
-    /// By the part of the name between `perfevent.` and the leaf.
+    /// The names so far, keyed by the part between `perfevent.` and the leaf.
     names: BTreeMap<String, PerfeventName>,
     counted: BTreeMap<String, CountedEvent>,
     next_cpu: usize,
@@ -75,7 +75,8 @@ pub fn plan(conf: &PerfeventConf, builder: &mut PlanBuilder) -> BTreeMap<String,
     planner.names
 }
 
-/// Punctuation other than dots becomes `_`. `None` if a part would be empty.
+/// The metric name for an event, in which punctuation other than dots becomes `_`. It is `None` if
+/// a part of the name would be empty.
 fn metric_name(branch: &str, event: &str) -> Option<String> {
     let name = event.replace(|c: char| !c.is_ascii_alphanumeric() && c != '.', "_");
     (!name.split('.').any(str::is_empty)).then(|| format!("{branch}.{name}"))
@@ -130,7 +131,7 @@ impl ConfPlanner<'_, '_> {
             (encoding.exclude.hypervisor, encoding.exclude.guest) = (true, true);
             return ResolvedEvent::of(encoding, machine);
         }
-        // libpfm's reading comes first here, since that is what the name meant to the C agent.
+        // libpfm is asked first here, since the C agent took the name's meaning from libpfm.
         match database.encode(&line.event, machine) {
             Ok(encoding) => ResolvedEvent::of(encoding, machine),
             Err(why) => {
@@ -168,7 +169,7 @@ impl ConfPlanner<'_, '_> {
         Ok([cpu.id].into_iter().collect())
     }
 
-    /// Counts an event for each of `wanted`, or else on its PMU's own CPUs.
+    /// Counts an event on each CPU in `wanted`, or else on its PMU's own CPUs.
     fn add_event(
         &mut self,
         line: &ConfLine,

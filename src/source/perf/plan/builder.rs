@@ -26,9 +26,10 @@ pub struct PlanBuilder<'a> {
     pub database: &'a dyn EventDatabase,
     sums: BTreeMap<SeriesKey, BTreeMap<Place, Vec<(usize, f64)>>>,
     pub(super) gauges: FxHashMap<SeriesKey, f64>,
-    /// The presets' counters that no entry has adopted yet.
+    /// The presets' counters that an entry for the same event may still share. Each is shared once.
     pub(super) adoptable: FxHashMap<CounterIdentity, usize>,
-    /// Every counter, for perfevent.conf, which opens nothing twice.
+    /// Every counter so far. An event of perfevent.conf shares any of them rather than open
+    /// another.
     shareable: FxHashMap<CounterIdentity, usize>,
 }
 
@@ -114,7 +115,8 @@ impl<'a> PlanBuilder<'a> {
         for (part, why) in resolved.missing {
             self.skip(named(&part), origin, why);
         }
-        // Energy stands for the uncore only where nothing else is counted there.
+        // The uncore's time counters follow the energy events only if no other uncore event is
+        // counted.
         let family = match preset {
             Preset::Energy if self.sums.contains_key(&SeriesKey::Enabled(TimeFamily::Uncore)) => {
                 None
@@ -139,7 +141,8 @@ impl<'a> PlanBuilder<'a> {
         }
     }
 
-    /// Gives the event its counters; none, and a reason, if it cannot have any.
+    /// Adds an event and returns its counters. An event that can have none is skipped, with a
+    /// reason.
     pub fn add(&mut self, mut event: PlannedEvent, bundle: Option<usize>) -> Vec<PlacedCounter> {
         let Plan { machine, cpus, events, counters, .. } = &mut self.plan;
         for open in &mut event.resolved.opens {

@@ -12,11 +12,11 @@ use super::super::presets::ProcessorModel;
 /// The counters of one PMU that are ours to use.
 pub struct PmuCapacity {
     pub general: usize,
-    /// Those of `general` that can be used without slowing any program.
+    /// How many of the general counters can be used without slowing any program.
     pub harmless: usize,
     /// The PMU's type. Another PMU's event in one of its groups takes no counter.
     kind: u32,
-    /// Events with a counter of their own, each good for one of them.
+    /// The codes of the events that have a fixed counter. Each counter serves one such event.
     fixed: Vec<u64>,
     /// AMD's FLOPs event takes a pair of counters.
     paired: bool,
@@ -26,7 +26,7 @@ pub struct PmuCapacity {
 #[derive(PartialEq)]
 pub enum TopdownPart {
     Slots,
-    /// Only counts in a group that `slots` leads.
+    /// A top-down metric, which counts only in a group that `slots` leads.
     Metric,
 }
 
@@ -35,7 +35,7 @@ pub const SLOTS: u64 = 0x0400;
 const FIXED_REF_CYCLES: u64 = 0x0300;
 
 impl PmuCapacity {
-    /// `None` if the PMU's events take no counter.
+    /// The capacity of a PMU, or `None` if its events take no counter.
     pub fn of(pmu: &Pmu, machine: &Machine) -> Option<Self> {
         let free_running =
             pmu.is_energy() || pmu.name.contains("free_running") || pmu.name.starts_with("cstate_");

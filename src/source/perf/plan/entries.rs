@@ -31,7 +31,8 @@ impl PlanBuilder<'_> {
         let obstacle = obstacle.flatten().filter(|_| !group.is_weak());
 
         let (bundle, first_counter) = (self.plan.events.len(), self.plan.counters.len());
-        // A preset's counter runs when the preset's group does.
+        // Events in braces must count together, so they cannot share a preset's counter, which runs
+        // only when the preset's group does.
         let adoptable = is_bound.then(|| std::mem::take(&mut self.adoptable));
         for (member, outcome) in group.members.iter().zip(outcomes) {
             let (name, origin) = (member.name(entry), EventOrigin::Config);

@@ -23,7 +23,7 @@ pub struct Plan {
     pub counters: Vec<PlannedCounter>,
     pub series: Vec<Series>,
     pub skipped: Vec<SkippedEvent>,
-    /// Some of those were skipped only because perf had not yet listed its events.
+    /// Whether some events were skipped only because perf had not yet listed its events.
     pub is_provisional: bool,
 }
 
@@ -66,7 +66,7 @@ pub struct PlannedCounter {
     pub encoding: Encoding,
     /// Counters of one bundle are compared with each other, so they should count at the same times.
     pub bundle: usize,
-    /// Its bundle is a group in braces, and counts together or not at all.
+    /// Whether the counter's bundle is a group in braces, which counts together or not at all.
     pub is_grouped: bool,
 }
 
@@ -82,9 +82,10 @@ pub enum TimeFamily {
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum SeriesKey {
     Quantity(PresetQuantity),
-    /// Follows all of a preset's counters that open, or the first of a wider family's.
+    /// The time enabled. For a preset it is the mean over all its counters that open, and for a
+    /// wider family it is that of the first.
     Enabled(TimeFamily),
-    /// Follows all of the family's counters that open.
+    /// The time running, as the mean over all the family's counters that open.
     Running(TimeFamily),
     Event(String),
     Perfevent(String),

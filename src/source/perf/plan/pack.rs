@@ -14,7 +14,8 @@ const LARGEST_GROUP: usize = 1000;
 /// How far back a bundle looks for room, which keeps packing linear.
 const OPEN_BATCHES: usize = 8;
 
-/// The events of one of these compete for its counters, and can form a group.
+/// One PMU on one CPU, also called a site. Its events compete for its counters, and can form a
+/// group.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct PmuOnCpu {
     pub pmu_type: u32,
@@ -33,13 +34,13 @@ pub struct CounterBatch {
     pub counters: Vec<usize>,
     /// A `slots` event that nobody asked for, to lead top-down metrics.
     pub leader: Option<Encoding>,
-    /// It competes for hardware counters.
+    /// Whether the batch competes for hardware counters.
     pub needs_counter: bool,
-    /// Smaller groups would count the same.
+    /// Whether the batch may be opened as several smaller groups.
     pub is_divisible: bool,
-    /// The batches that are multiplexed on this PMU and CPU, itself included.
+    /// How many batches are multiplexed on this PMU and CPU, this one included.
     pub mux_groups: usize,
-    /// The agent rotates them itself, which spares the CPU the kernel's timer.
+    /// Whether the agent rotates those batches itself, which spares the CPU the kernel's timer.
     pub is_rotated: bool,
 }
 
@@ -73,7 +74,8 @@ pub fn pack(plan: &Plan, limits: &SizeLimits) -> Vec<CounterBatch> {
             let origin = plan.events[plan.counters[counter].event].origin;
             matches!(origin, EventOrigin::Preset(preset) if Preset::DEFAULT.contains(&preset))
         };
-        // What nobody asked for must cost the jobs nothing. A split has to see the kernel's choices.
+        // The default presets must cost the jobs nothing, so the agent rotates them. A split group
+        // is left to the kernel, whose scheduling shows when the parts could be joined again.
         let must_be_harmless = counters.iter().all(is_default) && !limits.contains_key(&site);
         let room = if must_be_harmless { capacity.harmless } else { capacity.general };
         let mut plain = |counter: usize| {

@@ -88,7 +88,8 @@ impl Preset {
         }
     }
 
-    /// `chosen` are all the presets that will share the counters.
+    /// Finds this preset's events on a machine. `chosen` are all the presets that share the
+    /// counters.
     pub fn resolve(self, machine: &Machine, chosen: &[Self]) -> ResolvedPreset {
         let mut resolver = PresetResolver {
             machine,
@@ -204,7 +205,7 @@ impl PresetResolver<'_> {
         }
         self.add("instructions", "instructions", PresetQuantity::Instructions);
         if needs_aperf {
-            // Not first, since a group is scheduled by its leader's PMU.
+            // APERF must not lead the group, since a group is scheduled by its leader's PMU.
             self.add("cycles", "msr/aperf/", PresetQuantity::Cycles);
         }
         let vendor = self.machine.processor.vendor;
@@ -287,7 +288,7 @@ impl PresetResolver<'_> {
 /// What the kernel makes one RAPL count on every processor.
 pub const RAPL_JOULES: f64 = 1.0 / (1_u64 << 32) as f64;
 
-/// Presets must not depend on libpfm.
+/// An empty database, since presets must work without perf and libpfm.
 struct KernelNamesOnly;
 
 impl EventDatabase for KernelNamesOnly {

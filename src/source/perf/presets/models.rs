@@ -57,8 +57,9 @@ const AVX512: &[WeightedEvent] = &[
     ("16_wide", "event=0xc7,umask=0x80", 16.0),
 ];
 
-/// The same sum from four counters. A counter adds up the widths in its mask, so each width gets
-/// the weights of the masks that hold it: 1, 2 = 7 - 5, 4 = 9 - 5, 8 = 1 + 7 and 16 = 7 + 9.
+/// The FLOPs of an AVX-512 core, from only four counters. A counter adds up the widths in its mask,
+/// so each width gets the weights of the masks that hold it: 1, 2 = 7 - 5, 4 = 9 - 5, 8 = 1 + 7 and
+/// 16 = 7 + 9.
 const AVX512_ON_FOUR: &[WeightedEvent] = &[
     ("1_8_wide", "event=0xc7,umask=0x63", 1.0),
     ("2_4_wide", "event=0xc7,umask=0x1c", -5.0),
@@ -71,7 +72,8 @@ const COUNTERS_BESIDE_TSX: usize = 3;
 
 impl CoreModel {
     pub fn general_counters(&self, machine: &Machine) -> usize {
-        // The kernel counts them once, at boot, so siblings that are offline still have their half.
+        // The kernel sizes the PMU once, at boot, so a sibling that is offline keeps half of the
+        // counters.
         let all = if machine.topology.firmware_smt { self.counters.0 } else { self.counters.1 };
         all - usize::from(machine.processor.tsx_counter == TsxCounter::Withheld)
     }
@@ -99,7 +101,7 @@ const fn atom(counters: usize, flops: &'static [WeightedEvent]) -> CoreModel {
 }
 
 const GRACEMONT: CoreModel = atom(6, &[]);
-/// And later E-cores: FP_FLOPS_RETIRED.ALL.
+/// Crestmont and later E-cores, which count FLOPs with FP_FLOPS_RETIRED.ALL.
 const CRESTMONT: CoreModel = atom(8, &[("all", "event=0xc8,umask=0x03", 1.0)]);
 
 const IMC_HASWELL: MemoryEvents =
@@ -170,7 +172,7 @@ const ZEN4_FLOPS: &[WeightedEvent] = &[("all", "event=0x03,umask=0x1f", 1.0)];
 
 const SAPPHIRE_RAPIDS: &[RangeInclusive<u32>] = &[0x8f..=0x8f];
 
-/// The first row that matches is the model.
+/// The known processors. The first row that matches is the model.
 #[rustfmt::skip]
 const MODELS: &[ProcessorModel] = &[
     intel("Haswell", &[0x3c..=0x3c, 0x45..=0x46], core(4, 8, &[]), MemoryEvents::SysfsOnly),

@@ -42,7 +42,7 @@ pub(super) fn add(resolver: &mut PresetResolver) {
     }
 }
 
-/// Ice Lake and later. E-cores have no `slots`, but the four shares add up to it.
+/// The events of Ice Lake and later. E-cores have no `slots`, but the four shares add up to it.
 fn counted_shares(pmu: &Pmu) -> Vec<TopdownRow> {
     let has_slots = pmu.event("slots").is_some();
     let slots = has_slots.then(|| ("slots", "slots", vec![(Slots, 1.0)]));
@@ -56,7 +56,8 @@ fn counted_shares(pmu: &Pmu) -> Vec<TopdownRow> {
     slots.into_iter().chain(SHARES.map(share)).collect()
 }
 
-/// Haswell to Cascade Lake, and Goldmont. The back end gets what nothing else explains.
+/// The events of Haswell to Cascade Lake, and of Goldmont. The back end gets the slots that nothing
+/// else explains.
 fn before_ice_lake(pmu: &Pmu) -> Vec<TopdownRow> {
     const BIG_CORE_WIDTH: f64 = 4.0;
     // sysfs's scales turn the events that count cycles into slots. Goldmont's recovery counts slots.
@@ -76,7 +77,8 @@ fn before_ice_lake(pmu: &Pmu) -> Vec<TopdownRow> {
     ]
 }
 
-/// Zen 4 and later. The slots that the sibling thread took are in none of the four shares.
+/// The events of Zen 4 and later. The slots that the sibling thread took are in none of the four
+/// shares.
 fn zen(width: f64) -> Vec<TopdownRow> {
     vec![
         ("cycles", "event=0x76", vec![(Slots, width)]),

@@ -56,7 +56,7 @@ struct ItemInfo {
     /// An event's `pmu`, or an attribute's `type`.
     owner_or_type: c_int,
     unused: [c_int; 2],
-    /// Of an event only.
+    /// How many attributes an event has. An attribute's structure has no such field.
     nattrs: c_int,
     tail: [c_int; 2],
 }

@@ -42,7 +42,8 @@ impl Libpfm {
                     Ok(attr) => encoding.config = Encoding::from_attr(&attr).config,
                     Err(why) => match pfm.registers(name)?[..] {
                         [control] => encoding.config[0] = control,
-                        // Where filter registers go differs from one uncore PMU to the next.
+                        // The event needs filter registers, whose place differs from one uncore PMU
+                        // to the next.
                         _ => return Err(why),
                     },
                 }

@@ -11,9 +11,9 @@ use super::super::super::machine::family_of;
 
 pub struct PrintedEvent<'a> {
     pub name: &'a str,
-    /// The PMU, or the family, that has it.
+    /// The PMU, or the family of PMUs, that has the event.
     pub unit: String,
-    /// Empty if they are in doubt.
+    /// The event's terms, or nothing if perf may have printed them wrongly.
     pub terms: String,
     pub description: String,
 }
@@ -49,7 +49,8 @@ fn encoding(line: &str) -> Option<(&str, &str)> {
     line.chars().all(|c| c.is_ascii_graphic()).then_some((pmu, terms))
 }
 
-/// The text and the unit in ` [TEXT. Unit: UNIT]`. Of a core's unit, the encoding says more.
+/// Splits ` [TEXT. Unit: UNIT]` into the text and the unit. A unit that only says "a core" is
+/// dropped, since the event's encoding names the exact PMU.
 fn split_description(description: &str) -> (&str, Option<&str>) {
     let inside = description.strip_prefix(" [").unwrap_or(description);
     let inside = inside.strip_suffix(']').unwrap_or(inside);

@@ -26,10 +26,10 @@ pub use table::{PerfTable, VendorEvent, pmus_of};
 /// How long the agent waits, so that names normally come with their values. It is part of the 3 s
 /// that pmcd gives an agent to start.
 const AGENT_WAIT: Duration = Duration::from_millis(400);
-/// Enough for the thread to say that perf has run out of time.
+/// How long a command waits, which is enough for the thread to report that perf ran out of time.
 const COMMAND_WAIT: Duration =
     run::TIME_LIMIT.saturating_mul(2).saturating_add(Duration::from_secs(2));
-/// A node that is booting may be too busy, or short of memory.
+/// The pauses before perf is run again. A node that is booting may be too busy, or short of memory.
 const RETRIES: Backoff = Backoff::new(Duration::from_secs(10), Duration::from_secs(3600));
 
 #[derive(Debug, Clone)]
@@ -55,7 +55,8 @@ struct Inquiry {
 }
 
 struct InquiryState {
-    /// Until perf has answered, the table of the query before, so that its events stay open.
+    /// perf's answer. Until it comes, this is the previous query's table, so that its events stay
+    /// open.
     answer: Result<Arc<PerfTable>, NoTable>,
     is_answered: bool,
     /// A plan has been made without this query's table.
@@ -72,7 +73,7 @@ impl PerfTool {
         Self { wait: COMMAND_WAIT, keeps_descriptions: true, ..Self::for_agent(Arc::new(|| {})) }
     }
 
-    /// Has perf asked again if it failed, for a reload.
+    /// Forgets a failed query, so that a reload asks perf again.
     pub fn forget_failure(&self) {
         let has_failed = |inquiry: &mut Arc<Inquiry>| {
             matches!(inquiry.state.lock().answer, Err(NoTable::Failed(_)))
@@ -131,7 +132,7 @@ fn ask(
     while let Some(inquiry) = inquiry.upgrade() {
         let program = &inquiry.query.program;
         let outcome = read(&inquiry.query);
-        // `Other` is perf's own doing.
+        // An error of kind `Other` comes from perf itself, and another try would only repeat it.
         let is_final = !outcome.as_ref().is_err_and(|error| error.kind() != io::ErrorKind::Other);
         let answer = outcome
             .map(Arc::new)
@@ -163,7 +164,7 @@ fn read_table(
 ) -> io::Result<PerfTable> {
     let PerfOutput { status, stdout, stderr } =
         query.run(&["list", "--details", "--deprecated", "pmu"])?;
-    // Part of a table might lack one kind of core.
+    // The output of a perf that failed is not used, since it might lack one kind of core.
     if !status.success() {
         let complaint = stderr.lines().map(str::trim).find(|line| !line.is_empty());
         let complaint = complaint.map(|line| format!(": {}", shorten(line, 120)));

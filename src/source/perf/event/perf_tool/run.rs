@@ -18,9 +18,9 @@ use super::super::super::machine::{Machine, Vendor};
 use crate::os::sysroot::Sysroot;
 use crate::os::{fs, trust};
 
-/// It normally takes a tenth of a second.
+/// How long perf may run. It normally takes a tenth of a second.
 pub const TIME_LIMIT: Duration = Duration::from_secs(10);
-/// The largest table is under 2 MiB.
+/// How much perf may print. The largest table is under 2 MiB.
 const SIZE_LIMIT: usize = 16 << 20;
 const EXIT_POLL: Duration = Duration::from_millis(2);
 const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
@@ -30,9 +30,9 @@ const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 pub struct PerfQuery {
     pub program: PathBuf,
     installed_at: SystemTime,
-    /// perf lists the events of only those PMUs that it finds.
+    /// The machine's PMUs, since perf lists the events of only those that it finds.
     pmus: Vec<String>,
-    /// Another machine's, in place of this one's.
+    /// The sysfs of another machine, for perf to read in place of this one's.
     sysfs: Option<PathBuf>,
     cpuid: Option<OsString>,
 }
@@ -47,7 +47,7 @@ fn search_path() -> OsString {
     env::var_os("PATH").unwrap_or_else(|| DEFAULT_PATH.into())
 }
 
-/// The first on the `PATH`, and when it was installed.
+/// The first perf on the `PATH`, and when it was installed.
 fn find_program() -> io::Result<(PathBuf, SystemTime)> {
     let program = env::split_paths(&search_path())
         .map(|directory| directory.join("perf"))
@@ -80,7 +80,8 @@ impl PerfQuery {
         })
     }
 
-    /// The calling thread gives up its capabilities for good, so that perf inherits none.
+    /// Runs perf. The calling thread gives up its capabilities for good, so that perf inherits
+    /// none.
     pub fn run(&self, arguments: &[impl AsRef<OsStr>]) -> io::Result<PerfOutput> {
         nix::sys::prctl::set_no_new_privs()?;
         for set in [CapSet::Effective, CapSet::Inheritable, CapSet::Permitted] {
@@ -96,7 +97,8 @@ impl PerfQuery {
         }
         let (errors, error_writer) = io::pipe()?;
         command.stdin(Stdio::null()).stdout(writer).stderr(error_writer);
-        // A group, since distributions wrap perf in a script.
+        // Distributions wrap perf in a script, so it gets a process group that can be killed as
+        // one.
         let mut child = command.current_dir(Path::new("/")).process_group(0).spawn()?;
         drop(command);
         let outcome = collect(&mut child, [reader, errors]);

@@ -8,7 +8,8 @@ use super::listing::PrintedEvent;
 /// How many names on each side of an unknown one may be suggested for it.
 const NEIGHBOURS: usize = 32;
 
-/// A large table has 5,000 events and stays in memory, so it is one string.
+/// The events that perf has listed. A large table has 5,000 events and stays in memory, so they are
+/// kept in one string.
 #[derive(Debug)]
 pub struct PerfTable {
     /// The perf that printed it.
@@ -20,11 +21,11 @@ pub struct PerfTable {
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct VendorEvent<'a> {
-    /// As [`fold_name`] gives it.
+    /// The event's name, as [`fold_name`] gives it.
     pub name: &'a str,
-    /// The PMU, or the family, that has it.
+    /// The PMU, or the family of PMUs, that has the event.
     pub unit: &'a str,
-    /// Empty if they are in doubt.
+    /// The event's terms, or nothing if perf may have printed them wrongly.
     pub terms: &'a str,
     pub description: &'a str,
 }
@@ -62,7 +63,7 @@ impl PerfTable {
         self.starting_at(0)
     }
 
-    /// A hybrid has a name once for each kind of core.
+    /// The events of that name. A hybrid processor has one for each kind of core.
     pub fn find(&self, name: &str) -> Vec<VendorEvent<'_>> {
         let name = fold_name(name);
         self.starting_at(self.position(&name)).take_while(|event| event.name == name).collect()

@@ -18,7 +18,7 @@ const WORDS: [&str; 4] = ["config", "config1", "config2", "config3"];
 
 /// An event with a term that has room for more than was printed.
 struct DoubtfulEvent<'a> {
-    /// Among the printed events.
+    /// The event's index among the printed events.
     index: usize,
     pmu: &'a Pmu,
     terms: Vec<EventTerm>,
@@ -63,7 +63,7 @@ fn is_wide(term: &EventTerm, pmu: &Pmu) -> bool {
     pmu.field(&term.name).is_some_and(|field| field.width() > PRINTED_BITS)
 }
 
-/// The events are named `e0`, `e1` and so on.
+/// The arguments of a `perf stat` that tries each doubtful event, naming them `e0`, `e1` and so on.
 fn stat_arguments(doubtful: &[DoubtfulEvent], events: &[PrintedEvent]) -> Vec<String> {
     let named = |(number, event): (usize, &DoubtfulEvent)| {
         format!("{}/{},name=e{number}/", event.pmu.name, events[event.index].name)
@@ -75,7 +75,8 @@ fn stat_arguments(doubtful: &[DoubtfulEvent], events: &[PrintedEvent]) -> Vec<St
     first.into_iter().chain(lists).chain(["/bin/true".into()]).collect()
 }
 
-/// perf prints an event's attributes, less those that are 0, and then that it is not supported.
+/// The encoding that perf tried for each event. Its log has the event's attributes, less those that
+/// are 0, and then says that the event is not supported.
 fn attempted_encodings(log: &str, count: usize) -> Vec<Option<Encoding>> {
     let (mut encodings, mut last) = (vec![None; count], None);
     for line in log.lines() {
@@ -101,7 +102,7 @@ fn attempted_encodings(log: &str, count: usize) -> Vec<Option<Encoding>> {
     encodings
 }
 
-/// `None` unless the terms, with their high bits, give just what perf tried to open.
+/// The event's terms with their high bits restored, if they then give just what perf tried to open.
 fn whole_terms(event: &DoubtfulEvent, attempted: &Encoding) -> Option<String> {
     let mut terms = event.terms.clone();
     for term in terms.iter_mut().filter(|term| is_wide(term, event.pmu)) {
