@@ -66,7 +66,15 @@ def test_a_gpu_goes_when_its_driver_is_unloaded(orin):
 def test_a_driver_that_lacks_its_load_file_is_a_fault(orin):
     unbind(orin, GPU, "gk20a")
     orin.start().pmcd.wait_for_state("jetson", "degraded")
-    assert "17000000.gpu/load: No such file" in orin.reason()
+    # The file is read far less often than there are passes, and each of them must name it.
+    passes = set()
+
+    def check_a_pass():
+        assert "17000000.gpu/load: No such file" in orin.reason()
+        passes.add(orin.value("energy.total_enabled"))
+        return len(passes) >= 5
+
+    wait_for(check_a_pass, "five passes")
 
 
 def test_a_xavier_that_is_switched_over_to_a_plug_in_gpu(pmcd):

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::integrate::RateSample;
-use super::read::{DriverFile, DriverReader};
+use super::read::{DriverFile, DriverReader, FileSample};
 use crate::metric::{MetricId, Value};
 
 /// While a device is left unread so that it can power off, its last reading is served this long.
@@ -45,23 +45,27 @@ impl BoardPass {
     }
 
     /// Reads a file whose every read restarts a device's power-off timer, but not within `idle_gap`
-    /// of the last time.
+    /// of the last time. Until then the last value, or the last fault, is given again.
     pub fn paced(
         &mut self,
         file: &DriverFile,
         idle_gap: Duration,
         parse: impl FnOnce(&str) -> Option<f64>,
     ) -> Option<f64> {
-        match file.last_sample().map(|(at, value)| (self.now.duration_since(at), value)) {
-            Some((age, value)) if age < idle_gap => value.filter(|_| age < HELD_MAX_AGE),
-            _ => {
-                let value = self.reader.parse(file, parse);
-                if !self.reader.is_abandoned() {
-                    // From the end of the read, since that is when the device's timer starts.
-                    file.set_last_sample(Instant::now(), value);
-                }
-                value
+        if let Some(last) = file.last_sample() {
+            let age = self.now.duration_since(last.at);
+            if age < idle_gap {
+                self.reader.faults.extend(last.fault);
+                return last.value.filter(|_| age < HELD_MAX_AGE);
             }
         }
+        let earlier_faults = self.reader.faults.len();
+        let value = self.reader.parse(file, parse);
+        if !self.reader.is_abandoned() {
+            let fault = self.reader.faults.get(earlier_faults).cloned();
+            // The gap runs from the end of the read, since that is when the device's timer starts.
+            file.set_last_sample(FileSample { at: Instant::now(), value, fault });
+        }
+        value
     }
 }

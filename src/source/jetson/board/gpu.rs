@@ -110,7 +110,8 @@ impl IntegratedGpu {
     pub fn sample_load(&self, pass: &mut BoardPass, powered: Option<bool>) -> LoadSample {
         let Some(load) = &self.load else { return LoadSample { powered, ..LoadSample::default() } };
         let before = load.last_sample();
-        let was_busy = before.and_then(|(_, percent)| percent).is_some_and(|percent| percent > 0.0);
+        let was_busy =
+            before.as_ref().and_then(|last| last.value).is_some_and(|percent| percent > 0.0);
         let gated = powered == Some(false);
         let idle_gap = if was_busy || gated { Duration::ZERO } else { self.idle_gap };
         let percent = pass.paced(load, idle_gap, parse_load);

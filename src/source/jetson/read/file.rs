@@ -11,6 +11,8 @@ use nix::sys::statfs::{DEBUGFS_MAGIC, PROC_SUPER_MAGIC, SYSFS_MAGIC, fstatfs};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
+use super::ReadFault;
+
 const PAGE: usize = 4096;
 const MAX_BYTES: usize = 1 << 20;
 
@@ -22,7 +24,15 @@ struct DriverFileState {
     purpose: &'static str,
     /// Locked for the length of a read, which may be for ever.
     handle: Mutex<FileHandle>,
-    last: Mutex<Option<(Instant, Option<f64>)>>,
+    last: Mutex<Option<FileSample>>,
+}
+
+/// What came of reading a file that must not be read often.
+#[derive(Clone, PartialEq)]
+pub struct FileSample {
+    pub at: Instant,
+    pub value: Option<f64>,
+    pub fault: Option<ReadFault>,
 }
 
 #[derive(Default)]
@@ -46,13 +56,12 @@ impl DriverFile {
         self.0.purpose
     }
 
-    /// When the file was last sampled and what it said, for files that must not be read often.
-    pub fn last_sample(&self) -> Option<(Instant, Option<f64>)> {
-        *self.0.last.lock()
+    pub fn last_sample(&self) -> Option<FileSample> {
+        self.0.last.lock().clone()
     }
 
-    pub fn set_last_sample(&self, at: Instant, value: Option<f64>) {
-        *self.0.last.lock() = Some((at, value));
+    pub fn set_last_sample(&self, sample: FileSample) {
+        *self.0.last.lock() = Some(sample);
     }
 
     pub fn forget_last_sample(&self) {

@@ -8,7 +8,7 @@ use std::io;
 use std::path::Path;
 use std::str::FromStr;
 
-pub use file::{DriverFile, DriverFiles};
+pub use file::{DriverFile, DriverFiles, FileSample};
 pub use watchdog::{ReadWatch, ReadWatchdog};
 
 /// A file that should have given a value and did not.
