@@ -29,9 +29,10 @@ pub fn check(settings: &Settings, sysroot: &Sysroot) -> CheckReport {
         (true, false) => vec![SWITCHED_OFF.to_owned()],
         (true, true) => describe(settings, sysroot, &mut lines, &mut json),
     };
-    let (heading, skipped) = match is_jetson && settings.enabled {
-        true => ("found", &missing[..]),
-        false => (&*missing[0], &[][..]),
+    let (heading, skipped) = if is_jetson && settings.enabled {
+        ("found", &missing[..])
+    } else {
+        (&*missing[0], &[][..])
     };
     lines.extend(skipped.iter().map(|clause| format!("skipped: {clause}")));
     let details = lines.iter().map(|line| format!("  {line}"));

@@ -170,9 +170,10 @@ impl<'de> Deserialize<'de> for ConfigEntry {
                     }
                     lists.push((pattern, list));
                 }
-                match lists.is_empty() {
-                    true => Err(M::Error::custom("the entry has no event")),
-                    false => Ok(ConfigEntry(lists)),
+                if lists.is_empty() {
+                    Err(M::Error::custom("the entry has no event"))
+                } else {
+                    Ok(ConfigEntry(lists))
                 }
             }
         }

@@ -90,9 +90,10 @@ fn take_words(rows: Spellings, name: &str) -> Option<(u64, &str)> {
 /// operation defaults to loads, and the result to accesses.
 fn cache_config(name: &str) -> Option<u64> {
     // Only the usual names match loosely: `L1D` and `ITLB_MISSES` are vendors' events.
-    let is_perfs = match name.contains('-') {
-        true => !name.contains('_'),
-        false => CACHES.iter().any(|spellings| spellings.contains(&name)),
+    let is_perfs = if name.contains('-') {
+        !name.contains('_')
+    } else {
+        CACHES.iter().any(|spellings| spellings.contains(&name))
     };
     if !is_perfs && !names().any(|usual| same_name(usual, name)) {
         return None;

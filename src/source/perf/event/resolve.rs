@@ -78,9 +78,10 @@ pub(super) struct EventResolver<'a> {
 impl<'a> EventResolver<'a> {
     /// The modes that the modifiers leave out.
     pub fn excluded(&self) -> Result<ExcludedModes, String> {
-        match self.spec.modifiers.has('R') {
-            true => Err("the modifier R asks for a sampled latency, which is no count".into()),
-            false => Ok(self.spec.modifiers.excluded()),
+        if self.spec.modifiers.has('R') {
+            Err("the modifier R asks for a sampled latency, which is no count".into())
+        } else {
+            Ok(self.spec.modifiers.excluded())
         }
     }
 
@@ -255,9 +256,10 @@ impl<'a> EventResolver<'a> {
     pub fn excluded_on(&self, pmu: &Pmu) -> Result<ExcludedModes, String> {
         let exclude = self.excluded()?;
         let counts_all_modes = matches!(pmu.role, PmuRole::Shared(_)) || pmu.name == "msr";
-        match counts_all_modes && exclude != ExcludedModes::default() {
-            true => Err(format!("{} counts in every mode and takes no modifier", pmu.name)),
-            false => Ok(exclude),
+        if counts_all_modes && exclude != ExcludedModes::default() {
+            Err(format!("{} counts in every mode and takes no modifier", pmu.name))
+        } else {
+            Ok(exclude)
         }
     }
 }

@@ -25,10 +25,9 @@ pub fn check(name: &str, encoding: &Encoding) -> Result<(), String> {
             .iter()
             .any(|&(event, mask, wrong)| code == wrong && has(event) && has(mask)),
     };
-    match is_right {
-        true => Ok(()),
-        false => {
-            Err(format!("libpfm's code, {code:#x}, is another event's: perf knows the right one"))
-        }
+    if is_right {
+        Ok(())
+    } else {
+        Err(format!("libpfm's code, {code:#x}, is another event's: perf knows the right one"))
     }
 }
