@@ -6,11 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from harness import dropins, kernel, run, wait_for
+from harness import dropins, run, wait_for
 from harness.perf_tool import install_script
 from harness.pmu import RAPL_COUNTS_PER_JOULE, RAW, SimulatedNode, steady_node
-
-pytestmark = pytest.mark.slow
 
 EVENTS = '[perf]\npresets = []\nmin_interval = "0s"\n[perf.events]\n'
 # Two invented events, as perf prints them.
@@ -65,14 +63,12 @@ def test_the_agent_works_while_perf_is_slow_and_then_takes_its_names(pmcd):
     pmcd.wait_for_state("perf", "ok")
 
 
-def test_a_perf_that_hangs_is_ended_and_asked_again_on_a_reload(pmcd):
-    pids = pmcd.dir / "pids"
-    hang = f"[ -e {pids} ] || {{ sleep 100 & echo $$ $! >{pids}; wait; }}"
+def test_a_perf_that_failed_is_asked_again_on_a_reload(pmcd):
+    asked = pmcd.dir / "asked"
+    fail_once = f"[ -e {asked} ] || {{ touch {asked}; echo broken >&2; exit 3; }}"
     text = EVENTS + 'late = "a.b"\nearly = "cycles"'
-    SimulatedNode(pmcd).start(text, install_script(pmcd.dir / "bin", f"{hang}\n{TABLE}"))
-    assert "perf list: no answer in 10s" in pmcd.value("hwperf.source.reason", "perf")
-    for pid in map(int, pids.read_text().split()):
-        wait_for(lambda pid=pid: not kernel.is_running(pid), "perf to be ended")
+    SimulatedNode(pmcd).start(text, install_script(pmcd.dir / "bin", f"{fail_once}\n{TABLE}"))
+    assert "perf list: exit status: 3: broken" in pmcd.value("hwperf.source.reason", "perf")
     reload(pmcd, text + "\n# again")
     assert rate(pmcd, "late", "cpu0")
 
@@ -85,7 +81,8 @@ def test_a_name_gets_its_pmu_when_the_driver_is_loaded(pmcd):
         box.rename(aside)
     text = EVENTS + 'imc = "unc_a.b"\nearly = "cycles"'
     node.start(text, install_script(pmcd.dir / "bin", script))
-    assert pmcd.values("hwperf.event.imc.value") == {}
+    # The first fetch of a count looks for new drivers, and the next look is ten seconds later.
+    assert "imc: " in pmcd.value("hwperf.source.reason", "perf")
     for box, aside in boxes.items():
         aside.rename(box)
     assert rate(pmcd, "imc", "socket0")

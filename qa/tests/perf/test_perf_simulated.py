@@ -160,8 +160,8 @@ def test_a_reload_under_the_lock_switches_nothing_on(pmcd):
     with pmcd.locked("cpu"):
         pmcd.write_config(FRESH + '[perf.events]\nnew = "branches"')
         wait_for(lambda: pmcd.has("hwperf.event.new.value"), "the reload")
+        assert set(counting(pmcd, "hwperf.event.new.enabled", 16).values()) == {0}
         assert node.kernel.on_now == 0
-        assert set(pmcd.values("hwperf.event.new.enabled").values()) == {0}
     counting(pmcd, "hwperf.event.new.value", 16)
 
 
@@ -171,6 +171,7 @@ def test_a_reload_leaves_unchanged_groups_open(pmcd):
     opens = node.kernel.opens
     pmcd.write_config(FRESH + '[perf.events]\ntsc = "msr/tsc/"')
     wait_for(lambda: pmcd.has("hwperf.event.tsc.value"), "the reload")
+    counting(pmcd, "hwperf.event.tsc.value", 16)
     assert node.kernel.opens - opens == 16
 
 
@@ -250,7 +251,13 @@ def test_a_pinned_rival_is_reported_and_no_count_is_made_up(pmcd):
     enabled = pmcd.values("hwperf.cpu.enabled")
     assert enabled["cpu0"] - enabled["cpu1"] > 0.9e9
     assert true_rate(pmcd, "cpu1") == pytest.approx(3e9, rel=1e-4)
-    pmcd.wait_for_state("perf", "ok")
+
+    def has_recovered():
+        """A starved group that no client reads is looked at only every ten seconds."""
+        pmcd.fetch("hwperf.cpu", "hwperf.event.own")
+        return pmcd.value("hwperf.source.state", "perf") == "ok"
+
+    wait_for(has_recovered, "the report to end")
 
 
 def test_an_uncore_left_frozen_gives_no_value_and_no_time(pmcd):

@@ -19,6 +19,7 @@ mod plan;
 mod presets;
 mod settings;
 mod splits;
+mod timers;
 mod upkeep;
 mod worker;
 

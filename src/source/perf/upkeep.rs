@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::count::{GroupStatus, PATIENCE, is_transient};
+use super::count::{GroupStatus, is_transient};
 use super::event::{InstalledNames, PerfTool};
 use super::health;
 use super::layout::MetricLayout;
@@ -13,6 +13,7 @@ use super::machine::Machine;
 use super::perfevent::{self, ConfState};
 use super::settings::Settings;
 use super::splits::Splits;
+use super::timers::{GroupTimers, take_due};
 use super::worker::{OpenRequest, PerfWorker};
 use crate::os::backoff::Backoff;
 use crate::settings::Companions;
@@ -21,14 +22,6 @@ use crate::source::{Context, Worker};
 /// The least time between two reopenings. CPUs change state in bursts, and each reopening reads all
 /// of sysfs.
 const REOPEN_INTERVAL: Duration = Duration::from_millis(250);
-/// How often counters that could overflow are read. AMD's fastest uncore event needs over half an
-/// hour to fill 47 bits.
-const DRAIN_INTERVAL: Duration = Duration::from_secs(300);
-/// How long each group counts, where the agent rotates them. It divides no usual sampling
-/// interval, and a round of four is within [`PATIENCE`].
-const ROTATION_INTERVAL: Duration = Duration::from_millis(230);
-/// How often a starved or frozen group is read without a client, so that its recovery is noticed.
-const STARVED_INTERVAL: Duration = Duration::from_secs(10);
 const RETRIES: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(60));
 /// How long `configure` waits for the worker, so that new names normally come with their values.
 const OPEN_WAIT: Duration = Duration::from_millis(500);
@@ -54,15 +47,7 @@ pub struct PerfUpkeep {
     retries: Backoff,
     /// When to open again what died or failed.
     reopen_at: Option<Instant>,
-    /// When to see whether new, starved or frozen groups count.
-    verify_at: Option<Instant>,
-    drain_at: Option<Instant>,
-    rotate_at: Option<Instant>,
-}
-
-/// Clears a timer that has run out.
-fn take_due(timer: &mut Option<Instant>, now: Instant) -> bool {
-    timer.take_if(|at| *at <= now).is_some()
+    timers: GroupTimers,
 }
 
 impl PerfUpkeep {
@@ -88,9 +73,7 @@ impl PerfUpkeep {
             is_opening: false,
             retries: RETRIES,
             reopen_at: None,
-            verify_at: None,
-            drain_at: None,
-            rotate_at: None,
+            timers: GroupTimers::default(),
         }
     }
 
@@ -120,16 +103,12 @@ impl PerfUpkeep {
     pub fn tick(&mut self, now: Instant) -> Option<Instant> {
         // Nothing is due before the first config.
         self.requested_at?;
-        if take_due(&mut self.rotate_at, now) {
+        let due = self.timers.take_due(now);
+        if due.rotate {
             self.live.state.lock().counters.rotate();
         }
-        if take_due(&mut self.verify_at, now) {
-            let may_not_count =
-                |group: GroupStatus| group.is_unverified || group.is_starved || group.is_frozen;
-            self.live.state.lock().counters.read_where(now, may_not_count);
-        }
-        if take_due(&mut self.drain_at, now) {
-            self.live.state.lock().counters.read_where(now, |group| group.traits.overflows);
+        if due.verify || due.drain {
+            self.live.state.lock().counters.read_where(now, |group| due.reads(group));
         }
         let (applied, groups) = self.observe();
         if self.is_opening && applied.serial == self.serial {
@@ -140,13 +119,13 @@ impl PerfUpkeep {
             self.reopen_if_due(&groups, now);
         }
         self.assess(&applied, &groups, now);
-        self.schedule_readings(&groups, now);
+        self.timers.schedule(&groups, now);
         let deadlines = if self.is_opening {
             [self.stuck_at().filter(|at| *at > now), None]
         } else {
             [self.reopen_at, self.splits.expiry]
         };
-        deadlines.into_iter().chain([self.verify_at, self.drain_at, self.rotate_at]).flatten().min()
+        deadlines.into_iter().chain([self.timers.next()]).flatten().min()
     }
 
     fn observe(&self) -> (Arc<AppliedPlan>, Vec<GroupStatus>) {
@@ -211,21 +190,6 @@ impl PerfUpkeep {
             self.request_opening();
         } else if needs_regrouping {
             self.request_opening();
-        }
-    }
-
-    fn schedule_readings(&mut self, groups: &[GroupStatus], now: Instant) {
-        if groups.iter().any(|group| group.is_unverified) {
-            let soon = now + PATIENCE + PATIENCE / 4;
-            self.verify_at = Some(self.verify_at.map_or(soon, |at| at.min(soon)));
-        } else if groups.iter().any(|group| group.is_starved || group.is_frozen) {
-            self.verify_at.get_or_insert(now + STARVED_INTERVAL);
-        }
-        if groups.iter().any(|group| group.awaits_rotation) {
-            self.rotate_at.get_or_insert(now + ROTATION_INTERVAL);
-        }
-        if groups.iter().any(|group| group.traits.overflows) {
-            self.drain_at.get_or_insert(now + DRAIN_INTERVAL);
         }
     }
 

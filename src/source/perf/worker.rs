@@ -29,12 +29,34 @@ pub struct PerfWorker {
     /// The queue of the `perf-close` thread, which is started when there is first something to
     /// close.
     closer: Option<mpsc::Sender<Leftovers>>,
-    pmus_checked_at: Option<Instant>,
+    driver_checks: DriverChecks,
+}
+
+/// Spaces out the searches for new PMUs, which cost more than those for new CPUs.
+#[derive(Default)]
+struct DriverChecks {
+    latest: Option<Instant>,
+}
+
+impl DriverChecks {
+    fn take_due(&mut self, now: Instant) -> bool {
+        let is_due = self.latest.is_none_or(|then| now - then >= DRIVER_INTERVAL);
+        if is_due {
+            self.latest = Some(now);
+        }
+        is_due
+    }
 }
 
 impl PerfWorker {
     pub fn new(context: Context, live: Arc<Live>) -> Self {
-        Self { context, live, maker: ChangeMaker::default(), closer: None, pmus_checked_at: None }
+        Self {
+            context,
+            live,
+            maker: ChangeMaker::default(),
+            closer: None,
+            driver_checks: DriverChecks::default(),
+        }
     }
 
     pub fn run(mut self, inbox: Inbox<OpenRequest>) {
@@ -93,14 +115,22 @@ impl PerfWorker {
 
     fn check_machine(&mut self, layout: &MetricLayout) {
         let (inventory, sysroot) = (&layout.plan.machine.inventory, &self.context.sysroot);
-        let are_pmus_due =
-            self.pmus_checked_at.is_none_or(|then| then.elapsed() >= DRIVER_INTERVAL);
-        if are_pmus_due {
-            self.pmus_checked_at = Some(Instant::now());
-        }
+        let are_pmus_due = self.driver_checks.take_due(Instant::now());
         if inventory.cpus_changed(sysroot) || are_pmus_due && inventory.pmus_changed(sysroot) {
             self.live.state.lock().has_machine_changed = true;
             (self.context.wake)();
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn drivers_are_looked_for_at_once_and_then_every_ten_seconds() {
+        let (mut checks, start) = (DriverChecks::default(), Instant::now());
+        let is_due = |second: &u64| checks.take_due(start + Duration::from_secs(*second));
+        assert_eq!((0..25).filter(is_due).collect::<Vec<_>>(), [0, 10, 20]);
     }
 }

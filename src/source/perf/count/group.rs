@@ -35,7 +35,7 @@ pub struct MemberFeed {
 }
 
 /// What is known of a group before it is opened.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct GroupTraits {
     pub site: PmuOnCpu,
     pub needs_counter: bool,
@@ -47,7 +47,7 @@ pub struct GroupTraits {
 }
 
 /// How a group is doing, for those who must not hold the counters' mutex while they think.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct GroupStatus {
     pub traits: GroupTraits,
     pub size: usize,

@@ -16,7 +16,7 @@ const OPEN_BATCHES: usize = 8;
 
 /// One PMU on one CPU, also called a site. Its events compete for its counters, and can form a
 /// group.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct PmuOnCpu {
     pub pmu_type: u32,
     pub cpu: u32,

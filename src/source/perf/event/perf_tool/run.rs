@@ -83,6 +83,14 @@ impl PerfQuery {
     /// Runs perf. The calling thread gives up its capabilities for good, so that perf inherits
     /// none.
     pub fn run(&self, arguments: &[impl AsRef<OsStr>]) -> io::Result<PerfOutput> {
+        self.run_within(TIME_LIMIT, arguments)
+    }
+
+    fn run_within(
+        &self,
+        limit: Duration,
+        arguments: &[impl AsRef<OsStr>],
+    ) -> io::Result<PerfOutput> {
         nix::sys::prctl::set_no_new_privs()?;
         for set in [CapSet::Effective, CapSet::Inheritable, CapSet::Permitted] {
             caps::clear(None, set).map_err(io::Error::other)?;
@@ -101,7 +109,7 @@ impl PerfQuery {
         // one.
         let mut child = command.current_dir(Path::new("/")).process_group(0).spawn()?;
         drop(command);
-        let outcome = collect(&mut child, [reader, errors]);
+        let outcome = collect(&mut child, [reader, errors], limit);
         if matches!(child.try_wait(), Ok(None)) {
             killpg(Pid::from_raw(child.id().cast_signed()), Signal::SIGKILL).ok();
             child.wait().ok();
@@ -111,11 +119,15 @@ impl PerfQuery {
 }
 
 /// Reads the child's output and its errors, until it has ended.
-fn collect(child: &mut Child, pipes: [io::PipeReader; 2]) -> io::Result<PerfOutput> {
-    let deadline = Instant::now() + TIME_LIMIT;
+fn collect(
+    child: &mut Child,
+    pipes: [io::PipeReader; 2],
+    limit: Duration,
+) -> io::Result<PerfOutput> {
+    let deadline = Instant::now() + limit;
     let time_left = || {
         deadline.checked_duration_since(Instant::now()).ok_or_else(|| {
-            io::Error::new(io::ErrorKind::TimedOut, format!("no answer in {TIME_LIMIT:?}"))
+            io::Error::new(io::ErrorKind::TimedOut, format!("no answer in {limit:?}"))
         })
     };
     let mut texts = [Vec::new(), Vec::new()];
@@ -147,4 +159,40 @@ fn collect(child: &mut Child, pipes: [io::PipeReader; 2]) -> io::Result<PerfOutp
     };
     let [stdout, stderr] = texts.map(|text| String::from_utf8_lossy(&text).into_owned());
     Ok(PerfOutput { status, stdout, stderr })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_perf_that_hangs_is_ended_with_all_that_it_started() {
+        let shell = PerfQuery {
+            program: "/bin/sh".into(),
+            installed_at: SystemTime::UNIX_EPOCH,
+            pmus: Vec::new(),
+            sysfs: None,
+            cpuid: None,
+        };
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let script = format!("sleep 300 & echo $$ $! >{}; wait", file.path().display());
+        let mut limit = Duration::from_millis(50);
+        let mut pids = String::new();
+        // On a busy machine the time can run out before the script has begun.
+        while pids.is_empty() {
+            limit *= 2;
+            let error = shell.run_within(limit, &["-c", &script]).err().unwrap();
+            assert_eq!(error.to_string(), format!("no answer in {limit:?}"));
+            assert_eq!(error.kind(), io::ErrorKind::TimedOut);
+            pids = std::fs::read_to_string(file.path()).unwrap();
+        }
+        let deadline = Instant::now() + Duration::from_secs(30);
+        for pid in pids.split_whitespace() {
+            let stat = || std::fs::read_to_string(format!("/proc/{pid}/stat"));
+            while stat().is_ok_and(|stat| !stat.contains(") Z ")) {
+                assert!(Instant::now() < deadline, "process {pid} is still running");
+                std::thread::sleep(EXIT_POLL);
+            }
+        }
+    }
 }
