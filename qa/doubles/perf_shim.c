@@ -196,7 +196,8 @@ static void count_work(struct event *group)
         struct timespec time;
         if (!member->rule->step || !group->on)
             continue;
-        clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+        /* The true time, even under quiet_cpu.c. */
+        REAL(syscall)(SYS_clock_gettime, CLOCK_THREAD_CPUTIME_ID, &time);
         int64_t used = time.tv_sec * 1000000LL + time.tv_nsec / 1000;
         if (used - member->cpu_time >= member->rule->work_us)
             member->count += member->rule->step;

@@ -8,9 +8,17 @@ import pytest
 
 from harness import jetson_expect, tree, wait_for
 from harness.jetson import BOARDS, Board, config
+from harness.pmcd import Pmcd
 
 ORIN = "orin-nx-r36"
 GPU = "/sys/devices/platform/gpu.0"
+
+
+@pytest.fixture(scope="module")
+def shared_orin():
+    """A running board for the cases that only read."""
+    with Pmcd() as pmcd:
+        yield Board(pmcd, ORIN).start()
 
 
 def threads(pmcd):
@@ -28,8 +36,9 @@ def test_every_expectation_holds_by_default(pmcd, name):
         assert pmcd.value("hwperf.source.state", "jetson") == "ok", board.reason()
 
 
-def test_the_board_is_named_in_labels(pmcd):
-    Board(pmcd, ORIN).start()
+@pytest.mark.xdist_group("shared-orin")
+def test_the_board_is_named_in_labels(shared_orin):
+    pmcd = shared_orin.pmcd
     for metric in "gpu.load", "dla.load", "power.rail", "temperature":
         line = re.search(r"inst .* labels (.*)", pmcd.pminfo("-fl", f"hwperf.jetson.{metric}"))
         labels = json.loads(line[1])
@@ -37,8 +46,9 @@ def test_the_board_is_named_in_labels(pmcd):
         assert labels["model"].startswith("NVIDIA Jetson Orin NX")
 
 
-def test_instance_ids_are_the_same_on_every_board_and_release(pmcd):
-    Board(pmcd, ORIN).start()
+@pytest.mark.xdist_group("shared-orin")
+def test_instance_ids_are_the_same_on_every_board_and_release(shared_orin):
+    pmcd = shared_orin.pmcd
     listing = pmcd.pminfo("-f", "hwperf.jetson")
     ids = {name: int(number) for number, name in re.findall(r'inst \[(\d+) or "(.*?)"', listing)}
     fixed = {
@@ -52,10 +62,10 @@ def test_instance_ids_are_the_same_on_every_board_and_release(pmcd):
     assert {name: ids[name] for name in fixed} == fixed
 
 
-def test_counters_are_their_gauges_summed_over_time(pmcd):
-    board = Board(pmcd, ORIN).start()
-    board.let_pass(1.5)
-    now = board.fetch()
+@pytest.mark.xdist_group("shared-orin")
+def test_counters_are_their_gauges_summed_over_time(shared_orin):
+    shared_orin.let_pass(1.5)
+    now = shared_orin.fetch()
     for counter, clock, instance, rate in [
         ("gpu.busy_time", "gpu.enabled", "gpu0", 0.577),
         ("dla.busy_time", "dla.enabled", "nvdla0", 0.630417),
@@ -116,13 +126,18 @@ def test_counters_carry_on_after_being_switched_off_and_on(pmcd):
 
 def test_readings_go_on_under_the_lock_and_make_a_sound_archive(pmcd):
     board = Board(pmcd, ORIN).start()
+    late = '"77 late"] value 1'
+
+    def logged(check):
+        return pmcd.run("pmdumplog", archive, "hwperf.jetson.proc", check=check).stdout
+
     with pmcd.logger("hwperf.jetson") as archive, pmcd.locked():
         board.write(f"{GPU}/load", 123)
         board.wait_for_value("gpu.load", "gpu0", 12.3)
         board.set_clients((b"late", 77, 1))
-        board.let_pass(0.5)
+        wait_for(lambda: late in logged(check=False), "pmlogger to record the new process")
     assert pmcd.run("pmlogcheck", "-w", archive).stderr == ""
-    assert '"77 late"] value 1' in pmcd.run("pmdumplog", archive, "hwperf.jetson.proc").stdout
+    assert late in logged(check=True)
 
 
 def test_another_machine_gets_no_thread(pmcd):

@@ -101,7 +101,7 @@ def test_an_idle_gpu_and_an_active_dla_get_time_to_power_off(pmcd, delay):
     for file in files:
         wait_for(lambda file=file: len(gaps(board.calls(file))) >= 2, "three reads")
         assert min(gaps(board.calls(file))) > 1.2 * delay / 1000
-    assert board.value("gpu.load", "gpu0") == 0
+    board.wait_for_value("gpu.load", "gpu0", 0)
 
 
 def test_a_busy_gpu_alone_is_sampled_between_passes(pmcd):

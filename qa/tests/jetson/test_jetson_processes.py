@@ -1,7 +1,9 @@
 """GPU memory and time per process, from the driver's tables and from NVML."""
 
+import itertools
 import json
 import re
+import threading
 
 import pytest
 
@@ -137,13 +139,23 @@ def test_a_frozen_nvml_loses_only_the_load(pmcd, world):
 def test_thor_is_left_asleep_once_a_call_is_seen_to_wake_it(pmcd, world):
     world.set(0, utilization=0)
     world.script({"nvml.frozen": 300})
-    board = start_thor(pmcd, world)
-    # The GPU is suspended whenever it is looked at, but gains powered time during every call.
-    powered_time = THOR_STATE.replace("status", "active_time")
-    for milliseconds in range(100_000):
-        board.write(powered_time, milliseconds)
-        if (board.value("gpu.enabled", "gpu0") or 0) > 5e6:
-            break
+    board, done = Board(pmcd, "thor-r38"), threading.Event()
+
+    def gain_powered_time():
+        """The GPU is suspended whenever it is looked at, but is powered during every call."""
+        for milliseconds in itertools.count():
+            board.write(THOR_STATE.replace("status", "active_time"), milliseconds)
+            if done.wait(0.02):
+                return
+
+    driver = threading.Thread(target=gain_powered_time)
+    driver.start()
+    try:
+        board.start(env={"LD_LIBRARY_PATH": str(world.dir)})
+        wait_for(lambda: board.value("gpu.enabled", "gpu0"), "the first call to end")
+    finally:
+        done.set()
+        driver.join()
     world.script({"nvml.frozen": None})
     world.set(0, utilization=50)
     board.let_pass(1.5)

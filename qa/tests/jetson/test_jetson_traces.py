@@ -17,6 +17,8 @@ PERCEPTION, PLANNER = "3335 perception", "3390 planner"
 POLL, ENABLE, DISABLE = "ioctl 4306", "ioctl 4301", "ioctl 4302"
 SESSION = [POLL, ENABLE, POLL, DISABLE, "close 0"]
 TRACING = 'interval = "50ms"\ncontext_trace = true'
+# The kernel has one set of trace instances, and the agent's instance has a fixed name.
+uses_tracefs = pytest.mark.xdist_group("jetson-tracefs")
 
 
 class ContextDevice:
@@ -207,6 +209,7 @@ def tracefs(orin, root):
     os.close(seen)
 
 
+@uses_tracefs
 def test_jobs_are_charged_to_their_threads_from_a_private_instance(orin, tracefs):
     instance = tracefs / "instances/hwperf-nvdla_ftrace"
     event = "events/power/suspend_resume/enable"
@@ -250,6 +253,7 @@ def test_jobs_are_charged_to_their_threads_from_a_private_instance(orin, tracefs
     assert orin.values("thread.jobs") == {}
 
 
+@uses_tracefs
 def test_a_full_trace_buffer_is_counted_as_loss(orin, tracefs):
     agent = orin.pmcd.agent_pid()
     os.kill(agent, signal.SIGSTOP)
@@ -266,6 +270,7 @@ def test_a_full_trace_buffer_is_counted_as_loss(orin, tracefs):
     assert orin.value("trace.job.lost") > 0
 
 
+@uses_tracefs
 def test_a_killed_agent_stops_tracing(orin, tracefs):
     instance = tracefs / "instances/hwperf-nvdla_ftrace"
     assert (instance / "tracing_on").read_text() == "1\n"

@@ -87,7 +87,6 @@ def assert_all_names_are_perfs(machine, perf, env):
 
 
 @needs_perf
-@pytest.mark.slow
 @pytest.mark.parametrize("name", PROCESSORS)
 def test_every_vendor_name_is_encoded_as_by_perf(root, tmp_path, name):
     tree, cpuid = PROCESSORS[name]
@@ -96,7 +95,7 @@ def test_every_vendor_name_is_encoded_as_by_perf(root, tmp_path, name):
 
 
 @needs_perf
-@pytest.mark.slow
+@pytest.mark.packages
 @pytest.mark.parametrize("name", ["sapphire-rapids", "alder-lake", "zen4"])
 def test_and_as_by_a_newer_perf(root, tmp_path, name):
     try:

@@ -62,7 +62,6 @@ def test_only_the_firmware_frees_a_siblings_counters(tmp_path, control, groups):
     assert len([group for group in report["groups"] if group["cpu"] == 1]) == groups
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("may_abort", [0, 1])
 def test_the_counter_that_tsx_needs_stays_free_and_the_groups_are_rotated(pmcd, may_abort):
     node, flops = old_xeon(pmcd, SKYLAKE, general=3)

@@ -47,6 +47,7 @@ def reload(pmcd, text, marker):
     """`marker` is an entry that only the new config has."""
     pmcd.write_config(text)
     wait_for(lambda: pmcd.has(f"hwperf.event.{marker}.value"), "the reload")
+    wait_for(lambda: pmcd.values(f"hwperf.event.{marker}.value"), "its events to be opened")
 
 
 def test_an_empty_config_counts_the_best_that_the_machine_has(pmcd):
@@ -151,7 +152,7 @@ def test_check_tries_the_events_here_and_none_under_a_system_root(tmp_path):
     assert "cannot open" not in text and "config 0x3e7" in text
 
 
-@pytest.mark.slow
+@pytest.mark.serial
 @pytest.mark.parametrize("event", ["cycles", "instructions", "cpu-clock"])
 def test_perf_stat_counts_between_our_counts_for_a_shorter_and_a_longer_time(pmcd, event):
     if event != "cpu-clock" and not HAS_CORE_PMU:

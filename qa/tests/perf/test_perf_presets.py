@@ -3,8 +3,6 @@
 Rates are given by encoding, from the vendors' lists, so a wrong row in the agent's tables fails.
 """
 
-import time
-
 import pytest
 
 from harness import wait_for
@@ -18,7 +16,8 @@ EVERY_PRESET = (
 TOPDOWN = '[perf]\npresets = ["topdown"]'
 
 
-def rates_so_far(pmcd):
+def rates(pmcd):
+    """Each counter of the presets over its time counter, by instance."""
     values, found = pmcd.fetch("hwperf.cpu", "hwperf.uncore"), {}
     for name, counts in values.items():
         family = "uncore.energy" if ".energy." in name else name.split(".")[1]
@@ -28,20 +27,13 @@ def rates_so_far(pmcd):
     return found
 
 
-def rates(pmcd):
-    """Each counter of the presets over its time counter, by instance.
-
-    Groups are started and read a moment apart, so this waits until that no longer shows.
-    """
-
-    def settled():
-        before = rates_so_far(pmcd)
-        time.sleep(0.3)
-        after = rates_so_far(pmcd)
-        alike = all(after[name] == pytest.approx(before.get(name), rel=0.003) for name in after)
-        return alike and after
-
-    return wait_for(settled, "steady rates", timeout=90)
+def assert_rate(pmcd, name, expected):
+    """Groups are started and read a moment apart, so this waits until that no longer shows."""
+    try:
+        wait_for(lambda: rates(pmcd).get(name) == expected, f"the true rate of {name}", timeout=90)
+    except TimeoutError:
+        assert rates(pmcd).get(name) == expected
+        raise
 
 
 def everywhere(rate, instances, rel=1e-5):
@@ -68,10 +60,9 @@ SOCKETS = ["socket0", "socket1"]
 
 def test_an_empty_config_gives_the_steady_rates(pmcd):
     steady_node(pmcd).start()
-    found = rates(pmcd)
     for name, rate in STEADY.items():
         instances = cpus(range(16)) if ".cpu." in name else SOCKETS
-        assert found[name.removeprefix("hwperf.")] == everywhere(rate, instances, rel=0.02), name
+        assert_rate(pmcd, name.removeprefix("hwperf."), everywhere(rate, instances, rel=0.02))
     assert pmcd.value("hwperf.source.state", "perf") == "ok"
     assert pmcd.value("hwperf.source.reason", "perf") == ""
 
@@ -85,14 +76,15 @@ def test_sapphire_rapids_weighs_each_width_and_sums_each_socket(pmcd):
     node.rule(node.type_of("uncore_imc_free_running_0"), rate=1e12)
     set_rates(node, "power", {2: 150 * JOULE, 3: 12.5 * JOULE})
     node.start()
-    found = rates(pmcd)
-    assert found["cpu.flops"] == everywhere(1e6 + 2e7 + 4e8 + 8e9 + 16e10, cpus(range(16)), 1e-7)
-    assert found["uncore.memory.read"] == pytest.approx(
-        {"socket0": 64 * 3e8, "socket1": 64 * 10e8}, rel=0.02
+    assert_rate(pmcd, "cpu.flops", everywhere(1e6 + 2e7 + 4e8 + 8e9 + 16e10, cpus(range(16)), 1e-7))
+    assert_rate(
+        pmcd,
+        "uncore.memory.read",
+        pytest.approx({"socket0": 64 * 3e8, "socket1": 64 * 10e8}, rel=0.02),
     )
-    assert found["uncore.memory.write"] == everywhere(64 * 3e7, SOCKETS, 0.02)
-    assert found["uncore.energy.package"] == everywhere(150e6, SOCKETS)
-    assert found["uncore.energy.dram"] == everywhere(12.5e6, SOCKETS)
+    assert_rate(pmcd, "uncore.memory.write", everywhere(64 * 3e7, SOCKETS, 0.02))
+    assert_rate(pmcd, "uncore.energy.package", everywhere(150e6, SOCKETS))
+    assert_rate(pmcd, "uncore.energy.dram", everywhere(12.5e6, SOCKETS))
     memory = pmcd.fetch("hwperf.uncore.memory")
     read, write, total = (memory[f"hwperf.uncore.memory.{n}"] for n in ("read", "write", "total"))
     assert total == {socket: read[socket] + write[socket] for socket in SOCKETS}
@@ -104,9 +96,8 @@ def test_granite_rapids_adds_both_sub_channels_though_sysfs_names_one(pmcd):
     node.set_model(6, 0xAD)
     set_rates(node, "uncore_imc_0", {0xCF05: 1e8, 0xCF06: 2e8, 0xF005: 1e7, 0xF006: 4e7})
     node.start()
-    found = rates(pmcd)
-    assert found["uncore.memory.read"] == everywhere(64 * 3e8, SOCKETS)
-    assert found["uncore.memory.write"] == everywhere(64 * 5e7, SOCKETS)
+    assert_rate(pmcd, "uncore.memory.read", everywhere(64 * 3e8, SOCKETS))
+    assert_rate(pmcd, "uncore.memory.write", everywhere(64 * 5e7, SOCKETS))
 
 
 @pytest.mark.parametrize("family", ["uncore_hbm", "uncore_type_14"])
@@ -119,9 +110,8 @@ def test_xeon_max_adds_its_hbm_at_32_bytes_a_command(pmcd, family):
         set_rates(node, 40 + box, {0xCF05: 4e9, 0xF005: 1e9})
     set_rates(node, "uncore_imc_0", {0xCF05: 1e9})
     node.start()
-    found = rates(pmcd)
-    assert found["uncore.memory.read"] == everywhere(32 * 8e9 + 64 * 1e9, SOCKETS, 0.02)
-    assert found["uncore.memory.write"] == everywhere(32 * 2e9, SOCKETS, 0.02)
+    assert_rate(pmcd, "uncore.memory.read", everywhere(32 * 8e9 + 64 * 1e9, SOCKETS, 0.02))
+    assert_rate(pmcd, "uncore.memory.write", everywhere(32 * 2e9, SOCKETS, 0.02))
 
 
 def test_zen_4_sums_the_controllers_of_each_socket(pmcd):
@@ -133,15 +123,17 @@ def test_zen_4_sums_the_controllers_of_each_socket(pmcd):
         set_rates(node, f"amd_umc_{number}", {0x10A: 10**number * 1e5, 0x20A: 1e6})
     set_rates(node, "power", {2: 300 * JOULE})
     node.start()
-    found = rates(pmcd)
-    assert found["cpu.flops"] == everywhere(7e9, cpus(range(16)))
-    assert found["cpu.instructions"] == everywhere(6e9, cpus(range(16)))
-    assert found["cpu.running"] == everywhere(1e9, cpus(range(16))), "it fits beside the watchdog"
-    assert found["uncore.memory.read"] == pytest.approx(
-        {"socket0": 64 * 11e5, "socket1": 64 * 11e7}, rel=0.02
+    assert_rate(pmcd, "cpu.flops", everywhere(7e9, cpus(range(16))))
+    assert_rate(pmcd, "cpu.instructions", everywhere(6e9, cpus(range(16))))
+    # The group fits beside the watchdog.
+    assert_rate(pmcd, "cpu.running", everywhere(1e9, cpus(range(16))))
+    assert_rate(
+        pmcd,
+        "uncore.memory.read",
+        pytest.approx({"socket0": 64 * 11e5, "socket1": 64 * 11e7}, rel=0.02),
     )
-    assert found["uncore.energy.package"] == everywhere(300e6, SOCKETS)
-    assert "uncore.energy.dram" not in found
+    assert_rate(pmcd, "uncore.energy.package", everywhere(300e6, SOCKETS))
+    assert "uncore.energy.dram" not in rates(pmcd)
     assert "energy-ram" in pmcd.value("hwperf.source.reason", "perf")
 
 
@@ -156,18 +148,12 @@ def test_zen_3_scales_its_multiplexed_channels_and_takes_ref_cycles_from_mperf(p
     set_rates(node, "msr", {2: 2.45e9})
     set_rates(node, RAW, {0x0F03: 5e9})
     node.start()
-    found = rates(pmcd)
-    assert found["uncore.running"] == everywhere(0.5e9, SOCKETS, 0.05)
-
-    def has_every_channel():
-        total = rates_so_far(pmcd)["uncore.memory.total"]
-        return total == everywhere(64 * 255e6, SOCKETS, 0.02)
-
-    wait_for(has_every_channel, "the true rate", timeout=90)
+    assert_rate(pmcd, "uncore.running", everywhere(0.5e9, SOCKETS, 0.05))
+    assert_rate(pmcd, "uncore.memory.total", everywhere(64 * 255e6, SOCKETS, 0.02))
     assert node.kernel.overbooked == 0
-    assert "uncore.memory.read" not in found
-    assert found["cpu.flops"] == everywhere(5e9, cpus(range(16)))
-    assert found["cpu.ref_cycles"] == everywhere(2.45e9, cpus(range(16)), 0.05)
+    assert "uncore.memory.read" not in rates(pmcd)
+    assert_rate(pmcd, "cpu.flops", everywhere(5e9, cpus(range(16))))
+    assert_rate(pmcd, "cpu.ref_cycles", everywhere(2.45e9, cpus(range(16)), 0.05))
     assert "amd_df events do not fit" in pmcd.value("hwperf.source.reason", "perf")
 
 
@@ -179,12 +165,12 @@ def test_a_hybrid_counts_each_kind_of_core_with_its_own_pmu(pmcd):
         set_rates(node, pmu, {0x10FF: 1e12, 0x20FF: 1e8, 0x30FF: 5e7})
     set_rates(node, "power", {2: 65 * JOULE, 5: 99 * JOULE})
     node.start()
-    found = rates(pmcd)
     big, small = cpus(range(8)), cpus(range(8, 12))
-    assert found["cpu.instructions"] == everywhere(8e9, big) | everywhere(3e9, small)
-    assert found["cpu.flops"] == everywhere(1e6 + 2e7 + 4e8 + 8e9, big), "no value on E-cores"
-    assert found["uncore.memory.total"] == everywhere(64 * 3e8, ["socket0"], 0.02)
-    assert found["uncore.energy.package"] == everywhere(65e6, ["socket0"])
+    assert_rate(pmcd, "cpu.instructions", everywhere(8e9, big) | everywhere(3e9, small))
+    # The E-cores have no value.
+    assert_rate(pmcd, "cpu.flops", everywhere(1e6 + 2e7 + 4e8 + 8e9, big))
+    assert_rate(pmcd, "uncore.memory.total", everywhere(64 * 3e8, ["socket0"], 0.02))
+    assert_rate(pmcd, "uncore.energy.package", everywhere(65e6, ["socket0"]))
     assert '"core_pmu":"cpu_atom"' in pmcd.pminfo("-l", "-f", "hwperf.cpu.cycles")
 
 
@@ -198,15 +184,18 @@ def test_a_real_broadwell_with_sparse_cpus_counts_everything_at_once(pmcd):
     set_rates(node, "uncore_imc_0", {0x304: 1e8, 0xC04: 5e7})
     set_rates(node, "power", {2: 80 * JOULE})
     node.start()
-    found = rates(pmcd)
-    assert found["cpu.flops"] == everywhere(1e6 + 2e7 + 4e8 + 8e9, cpus(node.online()), 0.02)
-    assert found["cpu.running"] == everywhere(1e9, cpus(node.online()))
-    assert found["uncore.memory.total"] == everywhere(64 * 1.5e8, SOCKETS, 0.02)
-    assert found["uncore.energy.package"] == everywhere(80e6, SOCKETS)
+    assert_rate(pmcd, "cpu.flops", everywhere(1e6 + 2e7 + 4e8 + 8e9, cpus(node.online()), 0.02))
+    assert_rate(pmcd, "cpu.running", everywhere(1e9, cpus(node.online())))
+    assert_rate(pmcd, "uncore.memory.total", everywhere(64 * 1.5e8, SOCKETS, 0.02))
+    assert_rate(pmcd, "uncore.energy.package", everywhere(80e6, SOCKETS))
 
 
 def shares(pmcd, cpu):
-    found = rates(pmcd)
+    def whole():
+        found = rates(pmcd)
+        return cpu in found.get("cpu.topdown.slots", {}) and found
+
+    found = wait_for(whole, "values")
     names = ("retiring", "bad_speculation", "frontend_bound", "backend_bound")
     slots = found["cpu.topdown.slots"][cpu]
     return slots, [round(found[f"cpu.topdown.{name}"][cpu] / slots, 4) for name in names]
@@ -280,8 +269,9 @@ def test_every_preset_at_once_has_values_and_reports_its_coverage(pmcd):
     node = SimulatedNode(pmcd)
     node.rule(HARDWARE, 5, rate=4e6)
     node.start(EVERY_PRESET)
-    found = rates(pmcd)
-    assert not [name for name, values in pmcd.fetch("hwperf.cpu").items() if len(values) != 16]
-    assert found["cpu.branch.misses"] == everywhere(4e6, cpus(range(16)), 0.05)
-    assert all(share < 0.9e9 for share in found["cpu.running"].values())
+    wait_for(
+        lambda: {len(values) for values in pmcd.fetch("hwperf.cpu").values()} == {16}, "values"
+    )
+    assert_rate(pmcd, "cpu.branch.misses", everywhere(4e6, cpus(range(16)), 0.05))
+    assert all(share < 0.9e9 for share in rates(pmcd)["cpu.running"].values())
     assert "multiplexed" in pmcd.value("hwperf.source.reason", "perf")

@@ -133,7 +133,9 @@ def test_a_renamed_event_keeps_its_group_and_starts_from_nothing(pmcd):
     reload(pmcd, config(software(1) | {"renamed": "software/config=2/"}))
     wait_for(lambda: pmcd.values("hwperf.event.renamed.value"), "values")
     values = pmcd.fetch("hwperf.event")
-    assert values["hwperf.event.renamed.enabled"]["cpu0"] < values["hwperf.event.e1.enabled"]["cpu0"]
+    assert (
+        values["hwperf.event.renamed.enabled"]["cpu0"] < values["hwperf.event.e1.enabled"]["cpu0"]
+    )
     assert node.kernel.opens == opens
 
 
@@ -181,6 +183,8 @@ def event_ids(pid):
         return {struct.unpack("Q", fcntl.ioctl(e, PERF_EVENT_IOC_ID, bytes(8))) for e in events}
 
 
+# Both cases count a system call of every process, and both make it.
+@pytest.mark.xdist_group("getpriority")
 @pytest.mark.parametrize("removed", ["a", "b"])
 def test_removing_a_real_tracepoint_closes_it_and_the_rest_count_on(root, pmcd, removed):
     calls = {"a": "getpgid", "b": "getsid", "c": "getpriority"}

@@ -15,8 +15,14 @@ def results(checks):
     return {name: check["result"] for name, check in checks.items()}
 
 
+@pytest.mark.serial
 def test_this_machine_passes_and_what_it_lacks_has_a_reason(root, pmcd):
-    checks = judged(pmcd)
+    def attempt():
+        """Some hardware checks need a CPU for longer than a busy machine ever leaves one alone."""
+        checks = verify(pmcd)
+        return not any(BUSY in checks[name].get("reason", "") for name in SOFTWARE) and checks
+
+    checks = wait_for(attempt, "a quiet moment", timeout=180)
     assert "fail" not in results(checks).values(), checks
     assert all(checks[name]["result"] == "pass" for name in SOFTWARE), checks
     assert all(check["reason"] for check in checks.values() if check["result"] == "skipped")
@@ -51,7 +57,7 @@ def test_it_counts_nothing_while_a_user_holds_the_lock(root, pmcd):
         wait_for(lambda: "holds the lock" in reason(), "the holder to be seen")
 
 
-@pytest.mark.slow
+@pytest.mark.serial
 def test_a_cpu_that_is_never_left_alone_is_not_judged(root, pmcd):
     """A real-time thread takes it for a fifth of each half millisecond."""
     cpu = min(os.sched_getaffinity(0))

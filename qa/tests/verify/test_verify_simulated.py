@@ -15,8 +15,6 @@ from harness.jetson import Board
 from harness.pmu import ANY, HARDWARE, RAPL_COUNTS_PER_JOULE, RAW, SOFTWARE, SimulatedNode
 from harness.verify import checks_of, judged
 
-pytestmark = pytest.mark.slow
-
 FACTORS = pytest.mark.parametrize("factor", [1, 2, 0.5, 0])
 CPU = min(os.sched_getaffinity(0))
 # More CPU time than a fetch takes, and less than a run of work.
@@ -35,7 +33,10 @@ def silent_node(pmcd, name="intel-spr-2s"):
 
 def check(node, workload):
     options = ["--sysroot", node.root, "--cpu", CPU, "--only", workload]
-    return judged(node.pmcd, *options, env=node.environment())
+    env = node.environment()
+    quiet = compile_c(REPO / "qa/doubles/quiet_cpu.c", "-shared", "-fPIC", "-ldl")
+    env["LD_PRELOAD"] += f":{quiet}"
+    return judged(node.pmcd, *options, env=env)
 
 
 def assert_judged(found, factor, rel=0.01):
