@@ -12,6 +12,7 @@ from harness.reports import HOSTILE, report
 
 pytestmark = [
     pytest.mark.browser,
+    pytest.mark.xdist_group("report-page"),
     pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not installed"),
 ]
 
