@@ -7,7 +7,8 @@ from harness.installed import build_packages
 from harness.jetson import TREES
 from harness.pmcd import parse_value
 
-pytestmark = pytest.mark.vm
+# The cases share one boot of the emulator.
+pytestmark = [pytest.mark.vm, pytest.mark.xdist_group("jetson-guest")]
 
 BOARD = TREES / "orin-nx-r36.tree"
 SCRIPT = """

@@ -4,7 +4,8 @@ import pytest
 
 from harness import vm
 
-pytestmark = pytest.mark.vm
+# The cases share two boots of the emulator.
+pytestmark = [pytest.mark.vm, pytest.mark.xdist_group("perf-guest")]
 
 HELPERS = r"""
 # use_events COUNT EVENT: a config with only that event, as c1, c2 and so on.
