@@ -194,21 +194,25 @@ def wait_for_usage(pmcd: Pmcd, job: str, name: str = "cpu.time") -> dict[str, Va
 
 
 def let_agent_catch_up(pmcd: Pmcd) -> None:
-    """Gives the agent its turn on the CPU, for a test that must not prompt it with a fetch."""
+    """Gives the jobs' threads their turn, for a test that must not prompt them with a fetch.
+
+    Other threads are not waited for: one that reads a long /proc/locks may be busy for minutes.
+    """
     pid = pmcd.agent_pid()
 
     def is_asleep() -> bool:
         try:
-            return all(
-                kernel.status(pid, "State", thread)[0] == "S" for thread in kernel.threads(pid)
+            ours = (
+                t for t in kernel.threads(pid) if kernel.status(pid, "Name", t).startswith("job")
             )
+            return all(kernel.status(pid, "State", thread).startswith("S") for thread in ours)
         except (FileNotFoundError, ProcessLookupError):
             return False
 
-    wait_for(is_asleep, "the agent to sleep")
+    wait_for(is_asleep, "the jobs' threads to sleep")
     # The longest that the jobs' threads pause to bound their share of a CPU.
     time.sleep(0.5)
-    wait_for(is_asleep, "the agent to sleep again")
+    wait_for(is_asleep, "the jobs' threads to sleep again")
 
 
 def ended_runs(pmcd: Pmcd, archive: Path) -> list[dict[str, Value]]:

@@ -268,7 +268,10 @@ def test_a_thousand_short_jobs_leave_nothing_behind(pmcd, batch):
             wait_for_values(pmcd, "id", {})
 
     def held():
-        opened = kernel.descriptors(pid)
+        # The lock's threads have files of /proc open now and then.
+        opened = {
+            fd: to for fd, to in kernel.descriptors(pid).items() if not to.startswith("/proc")
+        }
         inotifies = [fd for fd, target in opened.items() if "inotify" in target]
         watches = "".join(Path(f"/proc/{pid}/fdinfo/{fd}").read_text() for fd in inotifies)
         return len(opened), watches.count("inotify wd")

@@ -93,9 +93,10 @@ def test_denied_watches_are_not_tried_again_and_jobs_and_edits_are_still_found(p
     config = '[gpu]\nengine = "off"\n[perf]\npresets = []\n'
     pmcd.start(config, ["--sysroot", sysroot], launcher=launcher)
     wait_for_values(pmcd, "source.state", {"": "absent"})
+    for path in sysroot, pmcd.config.parent:
+        wait_for(lambda path=path: str(path) in denials.read_text(), f"a denial of {path}")
     let_agent_catch_up(pmcd)
     attempts = denials.read_text()
-    assert str(sysroot) in attempts and str(pmcd.config.parent) in attempts
 
     fake_job(scope / "job_1")
     fake_job(sysroot / "sys/fs/cgroup/hpc.slice/slurmstepd.scope/job_2", 1)
