@@ -10,7 +10,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -94,6 +94,18 @@ class Pmcd:
         if not self.answers():
             self.process.send_signal(signal.SIGHUP)
             wait_for(self.answers, "pmcd to restart the agent")
+
+    def prioritize(self) -> None:
+        """Lets pmcd and the agent run ahead of the other tests, if we are root.
+
+        Some rates divide readings that are taken one after the other, such as a GPU's energy and
+        time. Over a step of one second, a wait of 20 ms for a CPU between them is an error of 2%.
+        """
+        assert self.process
+        threads = [int(thread) for thread in os.listdir(f"/proc/{self.agent_pid()}/task")]
+        for thread in self.process.pid, *threads:
+            with suppress(PermissionError, ProcessLookupError):
+                os.setpriority(os.PRIO_PROCESS, thread, -10)
 
     def stop(self) -> None:
         self.halt()
@@ -200,6 +212,9 @@ class Pmcd:
             yield archive
             if process.poll() is not None and not (excuse and re.search(excuse, log.read_text())):
                 raise RuntimeError(f"pmlogger ended early:\n{log.read_text()[-1000:]}")
+        except TimeoutError as error:
+            said = log.read_text()[-1000:] if log.exists() else ""
+            raise TimeoutError(f"{error}\npmlogger's log ends:\n{said}") from error
         finally:
             process.terminate()
             process.wait(30)

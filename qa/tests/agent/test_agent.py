@@ -90,26 +90,41 @@ def test_a_library_that_prints_cannot_corrupt_the_pipe(pmcd):
 
 
 def test_a_running_logger_follows_config_edits(pmcd, root):
+    def replay(name):
+        return run("pmval", "-U", archive, "-r", f"hwperf.event.{name}.value", check=False).stdout
+
+    value = r"\n[\d:.]+ +\d+"
+    gap_and_value = rf"No values available\n\n.*cpu0.*{value}"
     pmcd.start(events("first", "gone"))
     with pmcd.logger("hwperf.event", "hwperf.lock") as archive:
         reload(pmcd, events("added", "first"))
         log = archive.with_name("logger.log")
         wait_for(lambda: "hwperf.event.added.value" in log.read_text(), "pmlogger to notice")
-        time.sleep(0.5)
+        wait_for(lambda: re.search(value, replay("added")), "the new event's values")
         with pmcd.locked():
-            time.sleep(1)
-        time.sleep(1)
+            wait_for(lambda: replay("added").rstrip().endswith("No values available"), "the gap")
+        wait_for(
+            lambda: re.search(rf"{value}[\s\S]*{gap_and_value}", replay("added")),
+            "values after the lock",
+        )
     assert run("pmlogcheck", "-w", archive).stdout == ""
     for name in "first", "added":
-        output = run("pmval", "-U", archive, "-r", f"hwperf.event.{name}.value").stdout
-        assert re.search(r"No values available\n\n.*cpu0.*\n[\d:.]+ +\d+", output), output
+        assert re.search(gap_and_value, replay(name)), replay(name)
 
 
 @pytest.mark.parametrize("next_config", [events("other"), "[broken"])
 def test_a_logger_survives_a_restart_without_its_metrics(pmcd, next_config):
+    def samples():
+        return run("pmdumplog", archive, "hwperf.pid", check=False).stdout.count("(hwperf.pid)")
+
     pmcd.start(events("gone"))
+    pmcd.wait_for_state("perf", "ok", "degraded", "failed")
     with pmcd.logger("hwperf.event", "hwperf.pid") as archive:
         wait_for(lambda: "gone" in (pmcd.state_dir / "names").read_text(), "the stored names")
+        # pmlogger exits if the agent dies during its look-ups, which follow the first sample and
+        # any reload. So the first is over, and a stopped agent cannot reload.
+        wait_for(lambda: samples() > 1, "two samples")
+        os.kill(pmcd.agent_pid(), signal.SIGSTOP)
         pmcd.write_config(next_config)
         pmcd.restart_agent()
         log = archive.with_name("logger.log")
@@ -156,6 +171,7 @@ def test_names_that_collide_keep_their_ids(pmcd):
 
 def test_a_bad_reload_keeps_the_last_good_config(pmcd, root):
     pmcd.start(events("clock"))
+    wait_for(lambda: pmcd.values("hwperf.event.clock.value"), "values")
     pmcd.write_config("[perf]\n\npresest = []\n")
     error = wait_for(lambda: pmcd.value("hwperf.config.error"), "the error")
     assert error == f"{pmcd.config}:3: unknown key `presest`; did you mean `presets`?"
@@ -269,4 +285,5 @@ def test_without_privilege_it_stays_up_and_says_what_to_grant(pmcd, root):
 def test_the_descriptor_limit_is_raised(pmcd, root):
     config = events(*(f"e{number}" for number in range(100)))
     pmcd.start(config, launcher="/usr/bin/prlimit --nofile=64:")
-    assert len(pmcd.values("hwperf.event.e99.value")) == os.cpu_count()
+    values = wait_for(lambda: pmcd.values("hwperf.event.e99.value"), "values")
+    assert len(values) == os.cpu_count()

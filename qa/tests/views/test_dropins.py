@@ -45,6 +45,7 @@ def server():
         node = FullNode(pmcd, gpus=3, more=f"[perf.events]\n{events}")
         node.gpus.mig(2, {1: ("3g.40gb", 55)})
         wait_for(lambda: pmcd.values("hwperf.mig.prof.sm_active"), "the MIG instance")
+        pmcd.prioritize()
         yield pmcd
 
 

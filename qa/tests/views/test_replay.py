@@ -65,14 +65,21 @@ def record(pmcd):
             size = volume.stat().st_size
             wait_for(lambda: volume.stat().st_size > size, "a sample")
 
+        def lock_between_samples():
+            time.sleep(INTERVAL / 2)
+            next_sample()
+            size = volume.stat().st_size
+            with pmcd.locked():
+                time.sleep(SHORT)
+            return volume.stat().st_size == size
+
         time.sleep(2.4 * INTERVAL)
         with pmcd.locked():
             time.sleep(LONG)
-        for _ in range(3):
-            time.sleep(INTERVAL / 2)
-            next_sample()
-            with pmcd.locked():
-                time.sleep(SHORT)
+        fitted = [lock_between_samples() for _ in range(3)]
+        # On a busy machine, a short lock may last until the next sample.
+        if not any(fitted):
+            wait_for(lock_between_samples, "a lock that no sample falls into")
         time.sleep(2.5 * INTERVAL)
         next_sample()
         LENGTH[archive] = time.monotonic() - start
@@ -83,6 +90,7 @@ def record(pmcd):
 def replay():
     with Pmcd() as pmcd:
         FullNode(pmcd)
+        pmcd.prioritize()
         archive = record(pmcd)
         pmcd.halt()
         yield pmcd, archive

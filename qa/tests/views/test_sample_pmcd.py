@@ -19,7 +19,9 @@ pytestmark = pytest.mark.xdist_group("sample-pmcd")
 @pytest.fixture(scope="module")
 def node():
     with Pmcd() as pmcd:
-        yield FullNode(pmcd, more=f"[perf.events]\n{EVENTS}")
+        full = FullNode(pmcd, more=f"[perf.events]\n{EVENTS}")
+        pmcd.prioritize()
+        yield full
 
 
 def by_name(line):
