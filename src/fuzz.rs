@@ -20,7 +20,7 @@ pub fn target(name: &str) -> Option<&'static [Parser]> {
         "system-text" => &[
             crate::ids::fuzz,
             crate::agent::retired::fuzz,
-            crate::lock::procfs::fuzz,
+            crate::lock::fuzz,
             gpu::inventory::fuzz,
             crate::os::process::fuzz,
         ],

@@ -1,9 +1,13 @@
 """Unprivileged users who take the lock."""
 
+import fcntl
+import itertools
+import json
 import os
 import shutil
 import signal
 import subprocess
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -138,6 +142,28 @@ def holding(
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
+
+
+@contextmanager
+def answering(lockfile: Path, status: dict[str, object]) -> Iterator[None]:
+    """Stands in for an agent with this status, whose count of answers keeps rising."""
+    done = threading.Event()
+    with open(f"{lockfile}.agent", "wb") as file:
+        fcntl.lockf(file, fcntl.LOCK_EX, 2, 3)
+
+        def answer() -> None:
+            for answers in itertools.count(1_000_000):
+                os.pwrite(file.fileno(), json.dumps({**status, "answers": answers}).encode(), 0)
+                if done.wait(0.02):
+                    return
+
+        thread = threading.Thread(target=answer)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
 
 
 def tool_as(

@@ -133,12 +133,12 @@ fn log_changes(before: &Status, now: &Status) {
         if !SOURCES[index].is_hardware && is_routine(&source.health) && was.is_none_or(is_routine) {
             continue;
         }
-        // Three places, so that a storm of hand-overs cannot use up the log's room for faults.
+        // Hand-overs have a target of their own, so that a storm cannot use up the log's room.
+        let target = if is_hand_over { "hand-over" } else { "health" };
         match state {
             _ if was == Some(&source.health) => {}
             State::Failed => log::error!("{name} has failed{colon}{reason}"),
-            _ if is_hand_over => log::info!("{name} is {}{colon}{reason}", state.name()),
-            _ => log::info!("{name} is {}{colon}{reason}", state.name()),
+            _ => log::info!(target: target, "{name} is {}{colon}{reason}", state.name()),
         }
     }
     if now.lock_error != before.lock_error && !now.lock_error.is_empty() {

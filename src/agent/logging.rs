@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use crate::os::rate_limit::RateLimit;
 use crate::text::{printable, shorten};
 
-/// Each place in the code may log 30 lines at once, and then one every 10 s.
+/// Each place in the code may log 30 lines at once for each target, and then one every 10 s.
 const LINE_COST: Duration = Duration::from_secs(10);
 const BURST: Duration = Duration::from_secs(290);
 const MAX_LINE_CHARS: usize = 2000;
@@ -22,7 +22,7 @@ struct Site {
     suppressed: u64,
 }
 
-struct Logger(Mutex<BTreeMap<(&'static str, u32), Site>>);
+struct Logger(Mutex<BTreeMap<(&'static str, u32, String), Site>>);
 
 impl log::Log for Logger {
     fn enabled(&self, _: &log::Metadata) -> bool {
@@ -30,7 +30,8 @@ impl log::Log for Logger {
     }
 
     fn log(&self, record: &log::Record) {
-        let place = (record.file_static().unwrap_or_default(), record.line().unwrap_or_default());
+        let file = record.file_static().unwrap_or_default();
+        let place = (file, record.line().unwrap_or_default(), record.target().to_owned());
         let mut sites = self.0.lock();
         let site = sites
             .entry(place)

@@ -5,9 +5,7 @@ use std::time::Instant;
 
 use super::AgentState;
 use super::sources::SOURCES;
-use crate::lock::holder::Holder;
-use crate::lock::users::UserRecord;
-use crate::lock::{LockStats, Resource};
+use crate::lock::{Holder, LockStats, Resource, UserRecord};
 use crate::metric::{Catalog, Indom, Instance, MetricId, Unit, Value, Values, metrics};
 use crate::source::State;
 
@@ -232,7 +230,7 @@ fn holder_value(id: MetricId, holder: &Holder) -> Option<Value> {
         HOLDER_UID => process?.uid.into(),
         HOLDER_COMMAND => process?.command.as_str().into(),
         HOLDER_JOB => process?.job.clone()?.into(),
-        HOLDER_AGE => holder.age().as_secs_f64().into(),
+        HOLDER_AGE => holder.age(Instant::now()).as_secs_f64().into(),
         HOLDER_COUNTERS => holder.resources.name().into(),
         _ => return None,
     })

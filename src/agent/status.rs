@@ -4,7 +4,6 @@ use serde::{Deserialize, Serialize};
 
 use super::AgentState;
 use crate::lock::agent_file::LockStatus;
-use crate::lock::holder::Holder;
 use crate::source::Health;
 
 /// One line of JSON. Fields may be added, and readers ignore those that they do not know.
@@ -29,7 +28,7 @@ pub struct SourceStatus {
 
 impl Status {
     pub(super) fn of(agent: &AgentState) -> Self {
-        // First, so that the rest is no older than the question that it answers.
+        // The count of answers is read first, so that the rest is no older than the question.
         let answers = agent.lock.lock().answers;
         let sources = agent.health();
         let sources = sources
@@ -37,20 +36,7 @@ impl Status {
             .collect();
         let config_error = agent.config.lock().error.clone();
         let stats = agent.lock.lock();
-        let lock = LockStatus {
-            held: stats.held(),
-            holders: stats.holders.iter().map(Holder::status).collect(),
-            lockfiles: stats
-                .policy
-                .paths
-                .iter()
-                .map(|path| path.to_string_lossy().into_owned())
-                .collect(),
-            lock_group: stats.policy.group().map(|group| group.name.clone()),
-            max_hold_seconds: stats.policy.max_hold.map(|limit| limit.as_secs_f64()),
-            answers,
-            moved_to: None,
-        };
+        let lock = LockStatus { answers, ..stats.status() };
         Self {
             version: env!("CARGO_PKG_VERSION").into(),
             pid: std::process::id(),

@@ -13,9 +13,8 @@ use parking_lot::Mutex;
 use super::child;
 use super::options::LockfileOption;
 use super::output::print_error;
-use crate::lock::Resource;
-use crate::lock::census::JOB_THREAD_PREFIX;
 use crate::lock::client::{Error, Hold};
+use crate::lock::{JOB_THREAD_PREFIX, Resource};
 use crate::os::thread;
 use crate::settings::parse_duration_or_seconds;
 

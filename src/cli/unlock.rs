@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use super::options::LockfileOption;
 use super::output::{CommandResult, print_lines};
 use super::status::{AgentView, PATIENCE, describe_holders};
-use crate::lock::revoke::revoke_all;
+use crate::lock::revoke_all;
 
 const RESUME_POLL: Duration = Duration::from_millis(10);
 

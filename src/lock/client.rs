@@ -1,5 +1,6 @@
 //! The users' end of the lock.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File, OpenOptions};
 use std::io;
 use std::os::unix::fs::MetadataExt;
@@ -10,12 +11,16 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::SigSet;
 use nix::unistd::Group;
 
-use super::agent_file::{AgentFile, HolderStatus, LockStatus, MAX_MOVES, open_regular};
-use super::census::{Candidate, DescriptorScan, FoundHolder};
-use super::holder::status_of;
-use super::procfs::{LockClaim, LockKind, LockTable, LockTarget};
-use super::protocol::{EVERYTHING_BYTE, FileRole, Inode, Resource, Resources, agent_file_path};
-use super::revoke::RevocationNotice;
+use super::files::agent_file::{AgentFile, HolderStatus, LockStatus, MAX_MOVES, open_regular};
+use super::locks::{Lock, LockKind, asked_by, by_pid};
+use super::observation::{Extent, ScanRequest};
+use super::observe::descriptors;
+use super::observe::table::LockTable;
+use super::observe::target::Target;
+use super::protocol::{
+    EVERYTHING_BYTE, FileRole, Inode, Resource, Resources, RevocationNotice, agent_file_path,
+};
+use super::record::inheritance::without_heirs;
 use super::sys;
 use super::ticket::Ticket;
 use crate::os::thread;
@@ -34,7 +39,7 @@ pub enum Error {
 
 /// A hold, which lasts until this is dropped.
 pub struct Hold {
-    /// Closed first, or the agent would see a lock on this file alone.
+    /// The agent file is closed first, or the agent would see a lock on that file alone.
     agent_file: Option<AgentFile>,
     lockfile: Arc<File>,
     resources: Resources,
@@ -86,8 +91,8 @@ impl Hold {
         if read_lock(&lockfile, byte, deadline).map_err(failed)? == LockWait::TimedOut {
             return Err(failed(io::Error::other("root has write-locked it")));
         }
-        // Opened after locking: an agent that makes it later will find our lock first. Opening it
-        // also wakes the agent, at the moment when there is a lock to see.
+        // The agent file is opened after locking, so an agent that makes it later will find our
+        // lock first. Opening it also wakes the agent, at the moment when there is a lock to see.
         let failed = |error| Error::AgentFile(agent_file_path(&real), error);
         let agent_file = match AgentFile::beside(&real) {
             Ok(file) => Some(file),
@@ -99,6 +104,14 @@ impl Hold {
             Err(_) => None,
         };
         if let Some(agent_file) = &agent_file {
+            let other_lockfile = || {
+                let is_replaced = agent_file.is_replaced() || !Inode::is_at(&lockfile, &real);
+                if is_replaced { Some(path.into()) } else { agent_file.moved_to() }
+            };
+            // The agent may never answer a lock on a file that it has left.
+            if let Some(next) = other_lockfile() {
+                return Ok(LockAttempt::Retry(next));
+            }
             for resource in resources.iter() {
                 let wait = read_lock(&agent_file.file, resource.byte(), deadline);
                 if wait.map_err(failed)? == LockWait::TimedOut {
@@ -107,10 +120,8 @@ impl Hold {
             }
             ticket.inspect(|ticket| ticket.wait_for_answer(&agent_file.file));
             // An agent that leaves a file gives up its bytes as well, but goes on counting.
-            if agent_file.is_replaced() || !Inode::is_at(&lockfile, &real) {
-                return Ok(LockAttempt::Retry(path.into()));
-            } else if let Some(moved) = agent_file.moved_to() {
-                return Ok(LockAttempt::Retry(moved));
+            if let Some(next) = other_lockfile() {
+                return Ok(LockAttempt::Retry(next));
             }
         }
         Ok(LockAttempt::Held(Self { agent_file, lockfile, resources }))
@@ -123,7 +134,7 @@ impl Hold {
         })
     }
 
-    /// Those that concern this hold, in order, each cut down to what it had.
+    /// The revocations that concern this hold, in order, each cut down to the hold's resources.
     pub fn revocations(&self) -> Vec<RevocationNotice> {
         let mut notices = RevocationNotice::all_in(&self.lockfile);
         notices.retain_mut(|notice| {
@@ -147,45 +158,25 @@ fn group_of(lockfile: &Path) -> Option<String> {
 pub fn visible_holders(lockfile: &Path) -> io::Result<Vec<HolderStatus>> {
     // O_PATH asks for no permission, which `lock.group` may deny.
     let target = |path: &Path, role| {
-        LockTarget::new(
-            &open_regular(OpenOptions::new().read(true), libc::O_PATH, path)?,
-            path,
-            role,
-        )
+        Target::new(&open_regular(OpenOptions::new().read(true), libc::O_PATH, path)?, path, role)
     };
     let real = lockfile.canonicalize()?;
     let mut targets = vec![target(&real, FileRole::Lockfile)?];
     targets.extend(target(&agent_file_path(&real), FileRole::AgentFile));
-    let claims = LockTable::open()?.read(&targets)?.claims;
-    let mut pids: Vec<_> = claims.iter().map(|claim| claim.pid).collect();
-    pids.sort_unstable();
-    pids.dedup();
-    // Only a POSIX lock ends with the process that took it.
-    let is_certain = |claim: &&LockClaim| claim.kind != LockKind::Flock;
-    let candidate = |pid| {
-        let own = claims.iter().filter(is_certain).filter(|claim| claim.pid == pid);
-        Candidate { pid, claims: own.copied().collect() }
-    };
-    let mut found =
-        DescriptorScan::of(pids.into_iter().map(candidate).collect(), &targets, &|_| None).holders;
-    let unnamed = |found: &[FoundHolder]| {
-        let is_named =
-            |claim: &LockClaim| found.iter().flat_map(|h| &h.claims).any(|c| c.pid == claim.pid);
-        claims.iter().filter(|claim| !is_named(claim)).copied().collect::<Vec<_>>()
-    };
-    let missing = unnamed(&found);
-    if !missing.is_empty() {
-        let others = DescriptorScan::of_all(&targets, &|_| None).holders.into_iter();
-        found.extend(
-            others.filter(|h| h.claims.iter().any(|c| missing.iter().any(|m| m.is_same_lock(c)))),
-        );
-    }
-    let counters = |claims: &[LockClaim]| claims.iter().map(|claim| claim.resources).collect();
-    let mut holders: Vec<_> =
-        found.iter().map(|h| status_of(Some(&h.process), counters(&h.claims))).collect();
-    let missing = unnamed(&found);
-    holders.extend((!missing.is_empty()).then(|| status_of(None, counters(&missing))));
-    Ok(holders)
+    let (table, extent) = LockTable::open().read(&targets);
+    let locks: Vec<_> = table.iter().collect();
+    // A pid names the holder of a POSIX lock, which ends with its process, but not of a flock.
+    let has_living_taker = |lock: &Lock| lock.pid > 0 && lock.kind != LockKind::Flock;
+    let likely = by_pid(locks.iter().copied().filter(has_living_taker));
+    let is_of_all = extent != Extent::Whole || !locks.iter().all(has_living_taker);
+    let (scan, _) = descriptors::scan(ScanRequest { likely, is_of_all }, &targets, &|_| None);
+    let named = without_heirs(scan.sightings, std::iter::empty());
+
+    let owners: BTreeSet<_> =
+        named.iter().flat_map(|found| &found.locks).map(Lock::owner).collect();
+    let unnamed = asked_by(locks.iter().filter(|lock| !owners.contains(&lock.owner())));
+    let named = named.iter().map(|s| HolderStatus::new(Some(&s.process), asked_by(&s.locks)));
+    Ok(named.chain(unnamed.any().then(|| HolderStatus::new(None, unnamed))).collect())
 }
 
 #[derive(PartialEq)]

@@ -1,6 +1,7 @@
 //! The two files of the lock, and what a lock on each of their bytes means.
 
 use std::fs::{File, Metadata};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -20,7 +21,7 @@ impl Resource {
         ["cpu", "gpu"][self as usize]
     }
 
-    /// Its byte in both files.
+    /// The resource's byte, in the lockfile and in the agent file.
     pub(super) fn byte(self) -> u64 {
         self as u64 + 1
     }
@@ -30,10 +31,23 @@ impl Resource {
 pub(super) const EVERYTHING_BYTE: u64 = 0;
 /// The byte of the agent file that the agent locks for as long as it lives.
 pub(super) const ALIVE_BYTE: u64 = 3;
-/// Locked with it by an agent that answers tickets and `hwperf status`, which release 0.1 did not.
+/// The byte of the agent file that says that the agent answers tickets and `hwperf status`. Every
+/// agent does, but the `hwperf` of release 0.2 asks, and a container may still have that one.
 pub(super) const ANSWERS_BYTE: u64 = 4;
 /// In both files, the bytes from here on are for tickets.
 pub(super) const FIRST_TICKET_BYTE: u64 = 1 << 32;
+
+/// `hwperf lock` names its second thread after its command, and may give a third this prefix and
+/// its job's id. Unlike a command line or an environment, a thread's name is read without blocking.
+pub const JOB_THREAD_PREFIX: &str = "job ";
+
+/// A line of JSON in a lockfile that has been replaced, which tells its holders of a revocation.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RevocationNotice {
+    pub revoked: Resources,
+    /// The words that follow "the counters were taken back".
+    pub cause: String,
+}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Resources {
@@ -105,14 +119,14 @@ impl FromIterator<Self> for Resources {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum FileRole {
+pub enum FileRole {
     Lockfile,
     AgentFile,
 }
 
 /// A file's device and inode number. A lock belongs to these, whatever becomes of the name.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Inode {
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Inode {
     pub device: u64,
     pub number: u64,
 }
@@ -131,11 +145,30 @@ impl Inode {
     }
 }
 
+/// The marks that the agent wants in its agent files.
+#[derive(Clone, Default)]
+pub struct Marks {
+    pub in_use: Resources,
+    /// The agent files that get no mark, because nobody's lock on them counts any more.
+    pub except_in: Vec<Inode>,
+}
+
+impl Marks {
+    pub fn for_file(&self, inode: Inode) -> Resources {
+        if self.except_in.contains(&inode) { Resources::NONE } else { self.in_use }
+    }
+}
+
 pub(super) fn agent_file_path(lockfile: &Path) -> PathBuf {
     lockfile.with_added_extension("agent")
 }
 
-/// Beside the file that `lockfile` leads to, if it is a link.
+/// The path of the agent file beside the file that `lockfile` leads to, if that is a link.
 pub(super) fn resolved_agent_file_path(lockfile: &Path) -> PathBuf {
     agent_file_path(lockfile.canonicalize().as_deref().unwrap_or(lockfile))
+}
+
+/// A path through which an open file can be opened again or watched, even once it is deleted.
+pub(super) fn own_link(file: &File) -> PathBuf {
+    format!("/proc/self/fd/{}", file.as_raw_fd()).into()
 }

@@ -1,10 +1,13 @@
 //! fcntl's byte-range locks, ACLs, and what the kernel knows of a file.
 
 use std::fs::File;
+use std::io;
 use std::ops::Range;
-use std::os::fd::AsRawFd;
 
 use nix::fcntl::{FcntlArg, fcntl};
+use rustix::fs::{
+    AtFlags, StatxAttributes, StatxFlags, XattrFlags, fremovexattr, fsetxattr, statx,
+};
 
 /// The end of a lock that runs to the end of the file.
 pub const END: u64 = i64::MAX as u64;
@@ -47,7 +50,7 @@ pub fn is_write_locked(file: &File, byte: u64) -> bool {
     conflict(file, one(byte)).is_some_and(|conflict| conflict.is_write)
 }
 
-/// An OFD lock, because closing some other descriptor of the file would drop a POSIX one.
+/// Takes an OFD lock, because closing some other descriptor of the file would drop a POSIX one.
 pub fn try_write_lock(file: &File, bytes: Range<u64>) -> nix::Result<()> {
     fcntl(file, FcntlArg::F_OFD_SETLK(&request(libc::F_WRLCK, bytes))).map(drop)
 }
@@ -56,7 +59,7 @@ pub fn unlock(file: &File, bytes: Range<u64>) -> nix::Result<()> {
     fcntl(file, FcntlArg::F_OFD_SETLK(&request(libc::F_UNLCK, bytes))).map(drop)
 }
 
-/// A POSIX lock, because it names its process and no child inherits it.
+/// Takes a POSIX lock, because that names its process and no child inherits it.
 pub fn try_read_lock(file: &File, byte: u64) -> nix::Result<()> {
     fcntl(file, FcntlArg::F_SETLK(&request(libc::F_RDLCK, one(byte)))).map(drop)
 }
@@ -68,7 +71,7 @@ pub fn wait_for_read_lock(file: &File, byte: u64) -> nix::Result<()> {
 const ACCESS_ACL: &std::ffi::CStr = c"system.posix_acl_access";
 
 /// Lets only the owner and this group read the file. Unlike chown, it takes no capability.
-pub fn set_group_acl(file: &File, gid: u32) -> nix::Result<()> {
+pub fn set_group_acl(file: &File, gid: u32) -> io::Result<()> {
     // The layout of linux/posix_acl_xattr.h: a version, then a tag, permissions and an id for each.
     const VERSION: u32 = 2;
     const NO_ID: u32 = u32::MAX;
@@ -83,32 +86,17 @@ pub fn set_group_acl(file: &File, gid: u32) -> nix::Result<()> {
     ];
     let words = std::iter::once(&VERSION).chain(entries.as_flattened());
     let value: Vec<u8> = words.flat_map(|word| word.to_le_bytes()).collect();
-    // SAFETY: the call only reads the name and the value.
-    nix::Error::result(unsafe {
-        libc::fsetxattr(
-            file.as_raw_fd(),
-            ACCESS_ACL.as_ptr(),
-            value.as_ptr().cast(),
-            value.len(),
-            0,
-        )
-    })
-    .map(drop)
+    Ok(fsetxattr(file, ACCESS_ACL, &value, XattrFlags::empty())?)
 }
 
 pub fn remove_acl(file: &File) {
-    // SAFETY: the call only reads the name.
-    unsafe { libc::fremovexattr(file.as_raw_fd(), ACCESS_ACL.as_ptr()) };
+    fremovexattr(file, ACCESS_ACL).ok();
 }
 
 /// Whether this one file is mounted here, as a container may be given it.
 pub fn is_mount_point(file: &File) -> bool {
-    // SAFETY: zeroes are a valid statx, and the call writes nothing but that buffer.
-    unsafe {
-        let mut status: libc::statx = std::mem::zeroed();
-        libc::statx(file.as_raw_fd(), c"".as_ptr(), libc::AT_EMPTY_PATH, 0, &mut status) == 0
-            && status.stx_attributes & libc::STATX_ATTR_MOUNT_ROOT as u64 != 0
-    }
+    statx(file, c"", AtFlags::EMPTY_PATH, StatxFlags::empty())
+        .is_ok_and(|status| status.stx_attributes.contains(StatxAttributes::MOUNT_ROOT))
 }
 
 /// The name of the file's file system, if other machines may share it.

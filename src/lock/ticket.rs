@@ -8,13 +8,14 @@ use std::fs::File;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use super::procfs::MAX_HOLDERS;
-use super::protocol::{ANSWERS_BYTE, FIRST_TICKET_BYTE, Resources};
+use super::protocol::{ALIVE_BYTE, FIRST_TICKET_BYTE, Resources};
 use super::sys;
 use crate::os::backoff::Backoff;
 use crate::os::clock;
 
 const TICKET_BYTES: Range<u64> = FIRST_TICKET_BYTE..sys::END;
+/// The kernel walks all of a file's locks to find each ticket, so a search stops at this many.
+const MAX_TICKETS: usize = 256;
 /// An agent that has stopped must not hold up a command for which the counters are already free.
 const LONGEST_WAIT: Duration = Duration::from_secs(1);
 const PAUSES: Backoff = Backoff::new(Duration::from_micros(50), Duration::from_millis(5));
@@ -25,11 +26,14 @@ pub struct Ticket {
 }
 
 impl Ticket {
-    /// The clock makes it unique, which a pid is not among containers.
+    pub fn new(serial: u64, resources: Resources) -> Self {
+        Self { byte: FIRST_TICKET_BYTE + ((serial % (1 << 56)) << 2 | resources.bits()) }
+    }
+
+    /// The clock makes the ticket unique, which a pid would not among containers.
     pub fn take(lockfile: &File, resources: Resources) -> Option<Self> {
-        let serial = clock::monotonic().as_nanos() as u64 % (1 << 56);
-        let byte = FIRST_TICKET_BYTE + (serial << 2 | resources.bits());
-        sys::try_read_lock(lockfile, byte).ok().map(|()| Self { byte })
+        let ticket = Self::new(clock::monotonic().as_nanos() as u64, resources);
+        sys::try_read_lock(lockfile, ticket.byte).ok().map(|()| ticket)
     }
 
     pub fn at(bytes: &Range<u64>) -> Option<Self> {
@@ -46,7 +50,7 @@ impl Ticket {
     pub fn wait_for_answer(self, agent_file: &File) {
         let (start, mut pauses) = (Instant::now(), PAUSES);
         while sys::conflict(agent_file, sys::one(self.byte)).is_none()
-            && sys::is_write_locked(agent_file, ANSWERS_BYTE)
+            && sys::is_write_locked(agent_file, ALIVE_BYTE)
             && start.elapsed() < LONGEST_WAIT
         {
             std::thread::sleep(pauses.next_wait());
@@ -57,7 +61,7 @@ impl Ticket {
 /// The tickets on one lockfile.
 #[derive(Clone, Default, PartialEq)]
 pub struct Tickets {
-    /// Each with its process, in order.
+    /// The tickets in the order of their bytes, each with the pid of its process.
     pub found: Vec<(Ticket, i32)>,
     /// False if other locks, or the limit, may hide some.
     pub is_complete: bool,
@@ -70,7 +74,7 @@ impl Tickets {
         let mut unsearched = vec![TICKET_BYTES];
         while let Some(bytes) = unsearched.pop() {
             let Some(lock) = sys::conflict(lockfile, bytes.clone()) else { continue };
-            let ticket = Ticket::at(&lock.bytes).filter(|_| tickets.found.len() < MAX_HOLDERS);
+            let ticket = Ticket::at(&lock.bytes).filter(|_| tickets.found.len() < MAX_TICKETS);
             let Some(ticket) = ticket else {
                 tickets.is_complete = false;
                 break;
@@ -83,7 +87,8 @@ impl Tickets {
         tickets
     }
 
-    /// Answers all of them. If some may be hidden, nobody is kept waiting.
+    /// Answers these tickets. If some may be hidden it answers every possible one, so that nobody
+    /// is kept waiting.
     pub fn answer(&self, agent_file: &File) {
         sys::unlock(agent_file, TICKET_BYTES).ok();
         if !self.is_complete && sys::try_write_lock(agent_file, TICKET_BYTES).is_ok() {

@@ -1,47 +1,45 @@
-//! The agent's end of the lock: notices users' locks, closes and opens the gates, acknowledges.
+//! The agent's end of the lock: a thread that observes, calls [`step`], and acts.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
 use std::sync::mpsc::{Sender, channel};
 use std::time::{Duration, Instant};
 
-use super::census::JobOfProcess;
 use super::control::Control;
-use super::files::WatchedFiles;
-use super::holders::Holders;
-use super::lookups::{LookupNeeds, Lookups};
-use super::poll::{self, LockActivity};
-use super::procfs::{LockClaim, LockKind};
-use super::protocol::{Resource, Resources};
-use super::revoke::RevocationNotice;
-use super::revoker::Revoker;
-use super::upkeep::FileUpkeep;
+use super::files::upkeep::Upkeep;
+use super::locks::{Lock, LockSet};
+use super::observation::{EarlierHold, Observation, Scan, ScanRequest};
+use super::observe::descriptors::{self, JobOfProcess};
+use super::observe::query::Query;
+use super::observe::table::LockTable;
+use super::observe::target::Target;
+use super::protocol::{FileRole, Marks, Resource, Resources};
+use super::record::holders::HoldEvent;
+use super::state::{Actions, Event, State, step};
 use crate::os::rate_limit::RateLimit;
 use crate::os::thread;
+use crate::os::users::UserNames;
 
-/// However users treat the files, the watcher wakes at most 200 times a second in the long run,
-const PASS_COST: Duration = Duration::from_millis(5);
-/// and resumes at most 10 times, spending at most a hundredth of its time on switching counters.
-const RESUME_COST: Duration = Duration::from_millis(100);
-const SWITCH_SHARE: u32 = 100;
-const BURST: Duration = Duration::from_secs(5);
+/// However users treat the files, the watcher wakes at most once in this time in the long run.
+const WAKE_COST: Duration = Duration::from_millis(5);
+const WAKE_BURST: Duration = Duration::from_secs(5);
+/// How often the files are held against the config without an event, if the watcher is awake.
 const REPAIR_INTERVAL: Duration = Duration::from_secs(5);
-/// Without events it takes this to notice `hwperf unlock`.
+/// Without inotify, this is how long it takes to notice `hwperf unlock`.
 const UNWATCHED_REPAIR_INTERVAL: Duration = Duration::from_secs(1);
-/// How long `hwperf status` is kept waiting for the names of new holders.
-const STATUS_PATIENCE: Duration = Duration::from_millis(250);
 
 /// A watcher whose files are open, which may take privilege that its threads will not have.
 pub struct Watcher {
     control: Control,
-    files: WatchedFiles,
-    upkeep: FileUpkeep,
+    upkeep: Upkeep,
+    earlier_holds: Vec<EarlierHold>,
 }
 
 pub struct WatcherHooks {
-    /// A gate has opened or closed.
+    /// Called when a gate has opened or closed.
     pub on_gate: Box<dyn Fn() + Send>,
-    /// The [`Control::stats`] have changed.
+    /// Called when the [`Control::stats`] have changed.
     pub on_stats: Box<dyn Fn() + Send>,
     pub job_of: Arc<JobOfProcess>,
 }
@@ -52,347 +50,272 @@ impl Watcher {
         Self::open(control, Some(uid))
     }
 
-    /// It makes no file and acknowledges nothing.
+    /// A tool's watcher makes no file and acknowledges nothing.
     pub fn for_tool(control: Control) -> Self {
         Self::open(control, None)
     }
 
     fn open(control: Control, owner: Option<u32>) -> Self {
-        let (mut files, mut upkeep) =
-            (WatchedFiles::new(), FileUpkeep::new(owner, control.policy()));
-        upkeep.reconcile(&mut files);
-        Self { control, files, upkeep }
+        let mut upkeep = Upkeep::new(owner, control.policy());
+        upkeep.reconcile();
+        let earlier_holds = upkeep.take_over();
+        Self { control, upkeep, earlier_holds }
     }
 
-    /// Starts watching, and waits a moment for the first pass.
+    /// Starts watching, and waits a moment for the locks that are already there to be acted on.
     pub fn start(self, hooks: WatcherHooks) -> io::Result<()> {
-        let Self { control, files, upkeep } = self;
-        let (first_pass, first_pass_ended) = channel();
-        let state = WatcherThread {
-            lookups: Lookups::start(&control.waker, hooks.job_of.clone())?,
-            holders: Holders::new(control.waker.clone()),
+        let Self { control, upkeep, earlier_holds } = self;
+        let mut table = LockTable::open();
+        let table_error =
+            table.error().map(|e| format!("flock may go unnoticed: /proc/locks: {e}"));
+        let read_table = move |targets: Vec<_>| table.read(&targets);
+        let job_of = hooks.job_of.clone();
+        let scan =
+            move |(request, targets): (_, Vec<_>)| descriptors::scan(request, &targets, &*job_of);
+        let (starting, started) = channel();
+        let now = Instant::now();
+        let watcher = WatcherThread {
+            state: State::new(now),
+            table: Query::spawn("lock-table", control.waker.clone(), read_table)?,
+            table_error,
+            scans: Query::spawn("lock-scan", control.waker.clone(), scan)?,
+            user_names: UserNames::new(control.waker.clone()),
+            nameless_users: Vec::new(),
+            marks: Marks::default(),
+            next: Observation { earlier_holds, ..Observation::default() },
+            reconcile_at: now,
+            starting: Some(starting),
             control,
-            files,
             upkeep,
             hooks,
-            first_pass: Some(first_pass),
-            claims: Vec::new(),
-            asked: Resources::NONE,
-            reconcile_at: Instant::now(),
-            revoker: Revoker::default(),
-            status_asked_at: None,
-            free_since: [None; 2],
-            resumes: RateLimit::new(BURST),
         };
-        thread::spawn("lock", move || state.run())?;
-        first_pass_ended.recv_timeout(Duration::from_secs(1)).ok();
+        thread::spawn("lock", move || watcher.run())?;
+        started.recv_timeout(Duration::from_secs(1)).ok();
         Ok(())
     }
 }
 
 struct WatcherThread {
+    state: State,
     control: Control,
-    files: WatchedFiles,
-    upkeep: FileUpkeep,
-    lookups: Lookups,
-    holders: Holders,
     hooks: WatcherHooks,
-    /// Dropped once the lock table has been read and acted on.
-    first_pass: Option<Sender<()>>,
-    /// The locks that the kernel shows and that count.
-    claims: Vec<LockClaim>,
-    /// What users were last seen to ask for.
-    asked: Resources,
+    upkeep: Upkeep,
     reconcile_at: Instant,
-    revoker: Revoker,
-    status_asked_at: Option<Instant>,
-    /// Since when nobody has asked for each resource whose gate is still closed.
-    free_since: [Option<Instant>; 2],
-    resumes: RateLimit,
+    table: Query<Vec<Target>, LockSet>,
+    table_error: Option<String>,
+    scans: Query<(ScanRequest, Vec<Target>), Scan>,
+    user_names: UserNames,
+    nameless_users: Vec<u32>,
+    marks: Marks,
+    /// The outcomes of the last pass's actions, with which the next observation begins.
+    next: Observation,
+    /// Dropped once the state has started, which lets [`Watcher::start`] return.
+    starting: Option<Sender<()>>,
 }
 
 impl WatcherThread {
     fn run(mut self) {
-        let mut passes = RateLimit::new(BURST);
+        let mut wakes = RateLimit::new(WAKE_BURST);
         loop {
-            let had_seen_all = self.files.is_counted;
-            let fresh = self.observe();
-            self.release();
-            self.record(fresh, had_seen_all);
-            self.acknowledge();
-            self.resume();
-            let limit_due = self.revoker.enforce_max_hold(
-                &mut self.files,
-                &mut self.upkeep,
-                &self.holders,
-                &self.lookups,
-            );
-            self.publish();
-            if self.lookups.has_read_table() {
-                self.first_pass = None;
+            let (mut next_pass, is_urgent) = self.pass();
+            // A hand-over and a resumption each take two passes, and the second must not wait.
+            if is_urgent {
+                (next_pass, _) = self.pass();
             }
-            let deadline = self.schedule(limit_due);
+            if self.upkeep.condition.is_incomplete {
+                next_pass = next_pass.min(self.reconcile_at);
+            }
             let now = Instant::now();
-            passes.spend(now, PASS_COST);
-            std::thread::sleep(passes.ready_at(now) - now);
-            self.control.waker.wait(self.files.events(), deadline);
+            wakes.spend(now, WAKE_COST);
+            std::thread::sleep(wakes.ready_at(now) - now);
+            self.control.waker.wait(self.upkeep.files.watches.readiness(), next_pass);
         }
     }
 
-    /// Learns what users ask for. Gives the locks that have only just been taken.
-    fn observe(&mut self) -> Vec<LockClaim> {
-        // The answers come first, so that the events which they may reflect are read too.
-        let answers = self.lookups.answers();
+    /// Says when the next pass is due, and whether that is at once.
+    fn pass(&mut self) -> (Instant, bool) {
+        let seen = self.observe();
         let now = Instant::now();
-        let changes = self.files.changes(now);
+        let actions = step(&mut self.state, seen, now);
+        let next_pass = actions.next_pass;
+        self.act(actions);
+        (next_pass, next_pass <= now)
+    }
+
+    fn observe(&mut self) -> Observation {
+        let mut seen = std::mem::take(&mut self.next);
+        // The answers come first, so that every event which they may reflect is read too.
+        seen.table = self.table.answer();
+        seen.scan = self.scans.answer();
+        let now = Instant::now();
+        let events = self.upkeep.files.watches.read(now);
         let policy = self.control.policy();
-        let is_due = now >= self.reconcile_at || self.upkeep.other_agent.is_some();
-        if changes.path_changed || is_due || policy != self.upkeep.policy {
+        if events.has_path_changed
+            || now >= self.reconcile_at
+            || policy != self.upkeep.policy
+            || self.upkeep.condition.other_agent.is_some()
+        {
             self.upkeep.set_policy(policy);
-            self.upkeep.reconcile(&mut self.files);
-            self.reconcile_at = now
-                + if self.files.lacks_inotify() {
-                    UNWATCHED_REPAIR_INTERVAL
-                } else {
-                    REPAIR_INTERVAL
-                };
+            self.upkeep.reconcile();
+            seen.earlier_holds.extend(self.upkeep.take_over());
+            seen.notices.extend(self.upkeep.new_notices());
+            let is_unwatched = self.upkeep.files.lacks_events();
+            self.reconcile_at =
+                now + if is_unwatched { UNWATCHED_REPAIR_INTERVAL } else { REPAIR_INTERVAL };
         }
-        self.take_notices();
-        self.holders.earlier.append(&mut self.upkeep.earlier_holders);
-        let has_lost_count = std::mem::take(&mut self.upkeep.has_new_lockfile) | changes.lost_count;
-        if has_lost_count {
-            self.lookups.note_lost_count(&mut self.files);
-        }
-        if changes.agent_file_opened {
-            self.status_asked_at.get_or_insert(now);
-        }
-        let fresh = self.files.look();
-        if changes.used || has_lost_count || !fresh.is_empty() {
-            self.lookups.note_change(&self.files);
-        }
-        self.lookups.apply(answers, &mut self.files, &mut self.holders);
-        self.revoker.lift(&mut self.files, &self.upkeep, &self.lookups);
-        self.collect_claims();
-        fresh
+        seen.files = self.upkeep.files.mark_and_observe(&self.marks, &events);
+        seen.has_lost_events = events.is_incomplete;
+        seen.is_status_asked = events.is_incomplete
+            || self.upkeep.files.lacks_events()
+            || seen.files.iter().any(|file| file.role == FileRole::AgentFile && file.opens > 0);
+        seen.vacated = Resources::those(|resource| self.control.gate(resource).is_vacated());
+        seen.has_other_agent = self.upkeep.condition.other_agent.is_some();
+        seen.has_group = self.upkeep.policy.group().is_some();
+        seen.max_hold = self.upkeep.policy.max_hold;
+        let name = |&uid: &u32| Some((uid, self.user_names.get(uid)?));
+        seen.user_names.extend(self.nameless_users.iter().filter_map(name));
+        seen
     }
 
-    fn collect_claims(&mut self) {
-        let of_files = self
-            .files
-            .watched
-            .iter()
-            .flat_map(|file| file.ticket_claims().chain(file.locks.clone()));
-        let all = of_files.chain(self.lookups.claims(&self.holders).copied());
-        self.claims = all.filter_map(|claim| self.files.honoured(&claim)).collect();
-        // The table can miss a lock while others come and go, but a holder's descriptor cannot.
-        let flocks = self.holders.claims().filter(|claim| claim.kind == LockKind::Flock);
-        let is_on_lockfile =
-            |claim: &&LockClaim| self.files.get(claim.inode).is_some_and(|f| f.is_lockfile());
-        let all: Vec<_> = self.claims.iter().chain(flocks).collect();
-        let by_lockfile: Resources =
-            all.iter().copied().filter(is_on_lockfile).map(|c| c.resources).collect();
-        let mut asked: Resources = all.iter().map(|claim| claim.resources).collect();
-        // Anybody can lock the agent file, so that alone must not get round the group.
-        if self.upkeep.policy.group().is_some() {
-            if asked != by_lockfile {
-                self.upkeep.evict_from_agent_files(&mut self.files);
-                self.claims.retain(|claim| self.files.honoured(claim).is_some());
-                asked =
-                    self.claims.iter().map(|claim| claim.resources).chain([by_lockfile]).collect();
-            }
-            self.claims.retain(|claim| {
-                self.files.get(claim.inode).is_some_and(|file| file.is_lockfile())
-                    || claim.resources.without(by_lockfile).any()
-            });
+    fn act(&mut self, actions: Actions) {
+        self.set_gates(actions.counting);
+        // The statistics come before the acknowledgement, so that a user finds the hold in them.
+        let has_new_stats = actions.has_record_changed || !actions.events.is_empty();
+        if actions.has_record_changed {
+            self.publish_record();
         }
-        if asked != self.asked {
-            self.asked = asked;
-            self.lookups.note_change(&self.files);
-        }
-    }
+        let lines: Vec<_> = actions.events.into_iter().map(|event| self.count(event)).collect();
+        self.upkeep.files.answer_tickets(actions.answered_tickets);
+        self.marks = actions.marks;
+        self.upkeep.files.unmark_all_but(&self.marks);
+        lines
+            .into_iter()
+            .for_each(|(level, target, line)| log::log!(target: target, level, "{line}"));
+        actions.hold_events.into_iter().for_each(log_hold);
 
-    fn take_notices(&mut self) {
-        let mut left = self.asked;
-        for RevocationNotice { revoked, cause } in std::mem::take(&mut self.upkeep.notices.new) {
-            self.revoker.revoked_at = Some(Instant::now());
-            let revoked = revoked.intersection(left);
-            if revoked.any() {
-                left = left.without(revoked);
-                self.control.stats.lock().count_revocation(revoked);
-                let from = self.holders.describe(revoked);
-                log::warn!(
-                    "the {} counters are taken back from {from} {cause}",
-                    revoked.in_words()
-                );
-            }
+        self.identify(actions.identify);
+        if !actions.close.is_empty() {
+            self.upkeep.close(&actions.close);
+        }
+        if !actions.replace.is_empty() {
+            self.upkeep.replace_agent_files(&actions.replace);
+        }
+        if let Some(notice) = actions.revoke {
+            self.next.revocation_error = self.upkeep.revoke(&notice).err().map(|e| e.to_string());
+            self.next.notices.push(notice);
+        }
+        if actions.reads_table {
+            self.table.ask(self.upkeep.files.targets());
+        }
+        if let Some(request) = actions.scan {
+            self.scans.ask((request, self.upkeep.files.targets()));
+        }
+        self.ask_for_names(actions.nameless_users);
+        if self.publish_condition(actions.answers_status) || has_new_stats {
+            (self.hooks.on_stats)();
+        }
+        if self.state.has_started() {
+            self.starting = None;
         }
     }
 
-    fn release(&mut self) {
-        let now = Instant::now();
-        let mut closed = false;
+    fn set_gates(&mut self, counting: Resources) {
+        let open = Resources::those(|resource| self.control.gate(resource).is_open());
+        if open == counting {
+            return;
+        }
+        let start = Instant::now();
         for resource in Resource::ALL {
             let gate = self.control.gate(resource);
-            let is_wanted = self.asked.has(resource) || self.upkeep.other_agent.is_some();
-            // Marking again covers an agent file that is new.
-            let marked = gate.is_vacated() || self.files.try_mark_in_use(resource);
-            if gate.is_open() && (is_wanted || !marked) {
-                gate.close();
-                closed = true;
-            }
-            let free_since = &mut self.free_since[resource as usize];
-            *free_since = (!is_wanted && !gate.is_open()).then(|| free_since.unwrap_or(now));
+            if counting.has(resource) { gate.open() } else { gate.close() }
         }
-        if closed {
-            (self.hooks.on_gate)();
-            self.resumes.spend(now, now.elapsed().min(RESUME_COST) * SWITCH_SHARE);
-        }
-    }
-
-    fn record(&mut self, fresh: Vec<LockClaim>, had_seen_all: bool) {
-        for claim in fresh.iter().filter_map(|claim| self.files.honoured(claim)) {
-            self.holders.take_fresh(claim);
-        }
-        self.holders.follow_claims(
-            &self.claims,
-            self.lookups.searched_as_of(),
-            had_seen_all && self.files.is_counted,
-        );
-        if self.files.is_counted && !self.holders.is_naming() {
-            self.holders.earlier = Vec::new();
-        }
-    }
-
-    /// The statistics come first, so that an acknowledged user finds the hold in them.
-    fn acknowledge(&mut self) {
-        let released = Resources::those(|resource| {
-            self.asked.has(resource) && self.control.gate(resource).is_vacated()
-        });
-        let has_changed = self.publish_holders();
-        let mut stats = self.control.stats.lock();
-        let begun = released.without(stats.held());
-        begun.iter().for_each(|resource| stats.begin(resource));
-        drop(stats);
-        self.files.answer_tickets();
-        released.iter().for_each(|resource| self.files.acknowledge(resource));
-        if begun.any() {
-            log::info!(
-                "handed the {} counters to {}",
-                begun.in_words(),
-                self.holders.describe(begun)
-            );
-        }
-        if begun.any() || has_changed {
-            (self.hooks.on_stats)();
-        }
-    }
-
-    fn confirmed_free(&self) -> Resources {
-        Resources::those(|resource| {
-            let since = self.free_since[resource as usize];
-            since.is_some_and(|since| self.lookups.confirms_free(resource, since, &self.files))
-        })
-    }
-
-    fn resume(&mut self) {
-        let (now, free) = (Instant::now(), self.confirmed_free());
-        if !free.any() || !self.resumes.is_ready(now) {
-            return;
-        }
-        free.iter().for_each(|resource| self.free_since[resource as usize] = None);
-        // Lock the agent file, then test the lockfile. A user locks the lockfile and then tests the
-        // agent file, so at least one of the two sees the other.
-        let marked =
-            Resources::those(|resource| free.has(resource) && self.files.try_mark_in_use(resource));
-        let resumed = marked.without(self.files.asked_by_fcntl());
-        if resumed != free {
-            self.control.waker.wake();
-        }
-        if !resumed.any() {
-            return;
-        }
-        resumed.iter().for_each(|resource| self.control.gate(resource).open());
         (self.hooks.on_gate)();
-        let cost = now.elapsed().min(RESUME_COST) * SWITCH_SHARE;
-        self.resumes.spend(now, RESUME_COST.max(cost));
-        let mut stats = self.control.stats.lock();
-        let ended = resumed.intersection(stats.held());
-        let lasted = resumed.iter().filter_map(|resource| stats.end(resource)).max();
-        drop(stats);
-        if let Some(lasted) = lasted {
-            log::info!("took the {} counters back after {lasted:.1?}", ended.in_words());
-        }
         (self.hooks.on_stats)();
+        self.next.switch_time = start.elapsed();
     }
 
-    fn publish_holders(&mut self) -> bool {
-        let has_changed = std::mem::take(&mut self.holders.has_changed);
-        if has_changed {
-            let mut copies = (self.holders.list.clone(), self.holders.users.list.clone());
-            let mut stats = self.control.stats.lock();
-            std::mem::swap(&mut stats.holders, &mut copies.0);
-            std::mem::swap(&mut stats.users, &mut copies.1);
+    fn identify(&mut self, processes: BTreeMap<i32, Vec<Lock>>) {
+        let identify = |(pid, locks)| descriptors::identify(pid, locks);
+        self.next.identified = processes.into_iter().filter_map(identify).collect();
+    }
+
+    /// The name service answers on another thread, which then wakes the watcher.
+    fn ask_for_names(&mut self, uids: Vec<u32>) {
+        self.user_names.retain(|uid| uids.contains(&uid));
+        uids.iter().for_each(|&uid| _ = self.user_names.get(uid));
+        self.nameless_users = uids;
+    }
+
+    /// Enters an event in the statistics. Gives its line for the log, with a level and a target.
+    fn count(&self, event: Event) -> (log::Level, &'static str, String) {
+        let mut stats = self.control.stats.lock();
+        match event {
+            Event::HandedOver { resources, to } => {
+                resources.iter().for_each(|resource| stats.begin(resource));
+                let line = format!("handed the {} counters to {to}", resources.in_words());
+                (log::Level::Info, "hand-over", line)
+            }
+            Event::Resumed(resources) => {
+                let lasted = resources.iter().filter_map(|resource| stats.end(resource)).max();
+                let (counters, lasted) = (resources.in_words(), lasted.unwrap_or_default());
+                let line = format!("took the {counters} counters back after {lasted:.1?}");
+                (log::Level::Info, "resumption", line)
+            }
+            Event::Revoked { resources, from, cause } => {
+                stats.count_revocation(resources);
+                let counters = resources.in_words();
+                let line = format!("the {counters} counters are taken back from {from} {cause}");
+                (log::Level::Warn, "revocation", line)
+            }
         }
-        has_changed
     }
 
-    fn publish(&mut self) {
-        self.holders.has_changed |= self.holders.users.learn_names();
-        let has_new_names = self.publish_holders();
-        let unread = self.lookups.table_error.as_ref();
-        let unread = unread.map(|error| format!("flock is not noticed: /proc/locks: {error}"));
-        let problems = self.upkeep.problems.iter().chain(&unread).chain(&self.revoker.error);
-        let problem = problems.map(|problem| &**problem).collect::<Vec<_>>().join("; ");
-        let is_settled = self.lookups.is_up_to_date() && !self.holders.is_naming();
-        let answers =
-            self.status_asked_at.take_if(|at| is_settled || at.elapsed() >= STATUS_PATIENCE);
+    fn publish_record(&self) {
+        let mut holders = self.state.holders.list();
+        let mut users = self.state.holders.users.list.clone();
+        // Fetches wait for this mutex, so the old lists are freed after it is unlocked.
+        let mut stats = self.control.stats.lock();
+        std::mem::swap(&mut stats.holders, &mut holders);
+        std::mem::swap(&mut stats.users, &mut users);
+    }
+
+    /// Publishes the policy and the state of the files, and says whether anything has changed.
+    fn publish_condition(&self, answers_status: bool) -> bool {
+        let Upkeep { policy, condition, files, .. } = &self.upkeep;
+        let problems = condition.problems.iter().chain(&self.table_error);
+        let problems: Vec<_> = problems.chain(self.state.max_hold_error()).cloned().collect();
+        let problem = problems.join("; ");
+        let watched = files.lockfiles();
         let address = |file: &Option<_>| file.as_ref().map(Arc::as_ptr);
         let mut stats = self.control.stats.lock();
-        if has_new_names
-            || answers.is_some()
+        let has_changed = answers_status
             || stats.problem != problem
-            || stats.policy != self.upkeep.policy
-            || address(&stats.status_file) != address(&self.upkeep.status_file)
-        {
-            // The earlier file is closed after the mutex is unlocked.
-            let _earlier =
-                std::mem::replace(&mut stats.status_file, self.upkeep.status_file.clone());
-            stats.answers += u64::from(answers.is_some());
-            stats.other_agent.clone_from(&self.upkeep.other_agent);
-            (stats.problem, stats.policy) = (problem, self.upkeep.policy.clone());
-            drop(stats);
-            (self.hooks.on_stats)();
-        }
+            || stats.policy != *policy
+            || stats.watched != watched
+            || address(&stats.status_file) != address(&condition.status_file);
+        stats.answers += u64::from(answers_status);
+        stats.other_agent.clone_from(&condition.other_agent);
+        stats.problem = problem;
+        stats.policy = policy.clone();
+        stats.watched = watched;
+        let earlier_file = std::mem::replace(&mut stats.status_file, condition.status_file.clone());
+        // Closing a file can be slow, and fetches wait for the mutex.
+        drop(stats);
+        drop(earlier_file);
+        has_changed
     }
+}
 
-    /// Starts the look-ups that are due, and says when to poll next.
-    fn schedule(&mut self, limit_due: Option<Instant>) -> Instant {
-        let now = Instant::now();
-        let is_waiting = self.files.may_be_open() || self.upkeep.other_agent.is_some();
-        let activity = match self.asked {
-            Resources::BOTH => LockActivity::Held,
-            asked if asked.any() || is_waiting => LockActivity::Open,
-            _ => LockActivity::Idle,
-        };
-        let quiet = now - self.lookups.last_change;
-        if activity == LockActivity::Idle && self.files.is_counted {
-            self.upkeep.close_obsolete(&mut self.files, 0);
+fn log_hold(event: HoldEvent) {
+    match event {
+        HoldEvent::Began { holder, was_long_away } => {
+            // Each target has its own room in the log, so one user cannot hide another's hold.
+            let target = if was_long_away { "first hold" } else { "further hold" };
+            let counters = holder.resources.in_words();
+            log::info!(target: target, "{holder} holds the {counters} counters");
         }
-        let free = self.confirmed_free();
-        let unconfirmed = Resources::BOTH.without(free).iter();
-        let awaited_since =
-            unconfirmed.filter_map(|resource| self.free_since[resource as usize]).max();
-        let needs = LookupNeeds { activity, claims: &self.claims, awaited_since };
-        let deadlines = [
-            self.lookups.schedule(needs, &self.files, &self.holders),
-            free.any().then(|| self.resumes.ready_at(now)),
-            self.upkeep.is_incomplete.then_some(self.reconcile_at),
-            self.status_asked_at.map(|at| at + STATUS_PATIENCE),
-            limit_due,
-        ];
-        deadlines
-            .into_iter()
-            .flatten()
-            .fold(now + poll::FCNTL.interval(activity, quiet), Instant::min)
+        HoldEvent::EndedUnnamed(lasted) => {
+            log::info!("an unnamed process held the lock for {lasted:.1?}");
+        }
     }
 }

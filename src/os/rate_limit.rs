@@ -10,7 +10,12 @@ pub struct RateLimit {
 impl RateLimit {
     /// `burst` is how far spending may run ahead of the clock.
     pub fn new(burst: Duration) -> Self {
-        Self { burst, paid_until: Instant::now() }
+        Self::starting(Instant::now(), burst)
+    }
+
+    /// A limit for code that is given the time, and reads no clock.
+    pub fn starting(now: Instant, burst: Duration) -> Self {
+        Self { burst, paid_until: now }
     }
 
     pub fn spend(&mut self, now: Instant, cost: Duration) {

@@ -137,6 +137,31 @@ def test_old_and_new_lockfiles_are_both_honoured(agent, change):
         assert kernel.counting(agent.agent_pid()) == 0
 
 
+@pytest.mark.parametrize("way", ["hwperf", "flock-inherited"])
+@pytest.mark.parametrize("change", ["delete", "move", "move-while-stopped", "move-directory"])
+def test_a_restart_keeps_a_hold_on_a_lockfile_that_is_no_longer_in_use(agent, change, way):
+    moved = agent.dir / "moved/lock"
+    on_moved = f'{CONFIG}[lock]\npath = "{moved}"\n'
+    with holding(agent, ways_to_lock(agent)[way]):
+        wait_for(lambda: agent.values("hwperf.lock.holder.pid"), "the holder")
+        if change == "delete":
+            agent.lockfile.unlink()
+        elif change == "move-directory":
+            agent.lockfile.parent.rename(moved.parent)
+        elif change == "move":
+            agent.write_config(on_moved)
+            wait_for(lambda: str(moved) in agent.tool("status", check=False).stdout, "the move")
+        wait_for(lambda: agent.tool("status", check=False).returncode == 0, "the agent to answer")
+        agent.halt()
+        agent.start(on_moved if change == "move-while-stopped" else None)
+        for _ in "first", "second":
+            wait_for(lambda: NOBODY in agent.values("hwperf.lock.holder.uid").values(), "a name")
+            assert_released(agent)
+            assert not any(agent.values("hwperf.event.clock.enabled").values())
+            agent.restart_agent()
+    wait_until_counting(agent)
+
+
 def test_further_lockfiles_come_with_a_reload(agent):
     other = agent.dir / "other/lock"
     agent.write_config(f'{CONFIG}[lock]\nalso = ["{other}"]\n')
@@ -217,6 +242,7 @@ def test_locks_that_mean_nothing_change_nothing(agent):
             assert_released(agent)
 
 
+@pytest.mark.serial
 def test_thousands_of_byte_locks_do_not_hide_a_real_one(agent):
     with agent.lockfile.open() as file:
         for byte in range(10, 10000, 2):
@@ -285,8 +311,8 @@ def test_a_lock_over_every_ticket_hides_no_holder(agent):
         assert sorted(agent.values("hwperf.lock.holder.uid").values()) == [60001, NOBODY]
 
 
-def test_a_count_of_opens_that_has_gone_wrong_is_mended(agent):
-    """Two descriptors of one open are counted as two by a new agent, but close as one."""
+def test_an_old_lockfile_is_closed_after_a_restart_under_a_hold(agent):
+    """A new agent cannot know how many opens the holder's two descriptors are."""
     with holding(agent, ways_to_lock(agent)["flock-shared"]):
         agent.restart_agent()
         assert_released(agent)
@@ -299,45 +325,18 @@ def test_a_count_of_opens_that_has_gone_wrong_is_mended(agent):
 def test_look_ups_that_found_no_descriptor_are_made_again(agent):
     pid = agent.agent_pid()
     old = f"{agent.lockfile} (deleted)"
-    with holding(agent, ways_to_lock(agent)["flock-shared"]):
+    limits = resource.prlimit(pid, resource.RLIMIT_NOFILE)
+    # The file stays open, so only a scan of descriptors can show that the holder has let go.
+    with holding(agent, ["/usr/bin/python3", "-c", LATE, str(agent.lockfile), "flock"]) as user:
+        os.write(user.stdin.fileno(), b"LOCK_SH\n")
+        wait_for(lambda: agent.values("hwperf.lock.holder.pid"), "the holder")
         agent.lockfile.unlink()
         wait_for(agent.lockfile.exists, "a new lockfile")
-        assert_released(agent)
-        time.sleep(1)
-        limits = resource.prlimit(pid, resource.RLIMIT_NOFILE)
+        agent.tool("status")
         resource.prlimit(pid, resource.RLIMIT_NOFILE, (3, limits[1]))
-    # After 5 s without a change, only the poll of each minute would look at the holder again.
-    time.sleep(8)
-    resource.prlimit(pid, resource.RLIMIT_NOFILE, limits)
-    wait_until_counting(agent)
+        os.write(user.stdin.fileno(), b"LOCK_UN\n")
+        time.sleep(1)
+        assert_released(agent)
+        resource.prlimit(pid, resource.RLIMIT_NOFILE, limits)
+        wait_until_counting(agent)
     wait_for(lambda: old not in kernel.descriptors(pid).values(), "the old file to be closed", 60)
-
-
-def test_a_recount_that_could_not_read_every_process_is_made_again(agent):
-    pid = agent.agent_pid()
-    old = f"{agent.lockfile} (deleted)"
-    # One open with two descriptors, which the census for the new lockfile counts as two.
-    with holding(agent, ["sh", "-c", f"exec 8<{agent.lockfile} 9<&8; {HOLD}"]):
-        agent.lockfile.unlink()
-        wait_for(agent.lockfile.exists, "a new lockfile")
-        time.sleep(1)
-        limits = resource.prlimit(pid, resource.RLIMIT_NOFILE)
-        resource.prlimit(pid, resource.RLIMIT_NOFILE, (3, limits[1]))
-    # The first recount is 5 s after the close.
-    time.sleep(8)
-    resource.prlimit(pid, resource.RLIMIT_NOFILE, limits)
-    wait_for(lambda: old not in kernel.descriptors(pid).values(), "the old file to be closed", 120)
-
-
-def test_a_recount_that_an_old_lock_table_contradicts_is_made_again(start_agent, pmcd):
-    agent = start_with_hanging_table(start_agent, pmcd)
-    pid, old = agent.agent_pid(), f"{agent.lockfile} (deleted)"
-    with holding(agent, ways_to_lock(agent)["flock-shared"]):
-        assert_released(agent)
-        agent.tool("unlock")
-        time.sleep(1)
-        (pmcd.dir / "hung").touch()
-        time.sleep(1)
-    time.sleep(7)
-    (pmcd.dir / "hung").unlink()
-    wait_for(lambda: old not in kernel.descriptors(pid).values(), "the old file to be closed", 120)

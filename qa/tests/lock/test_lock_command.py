@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from harness import TOOL, run, wait_for
+from harness.users import answering
 
 
 @pytest.fixture
@@ -153,10 +154,7 @@ def test_status_reads_what_an_earlier_or_a_later_agent_wrote(lockfile):
         {"name": "perf", "state": "ok", "reason": ""},
         {"name": "later", "state": "degraded", "reason": "why", "added": "x" * 100_000},
     ]
-    with open(f"{lockfile}.agent", "w") as file:
-        print(json.dumps({"version": "9", "pid": 7, "sources": sources, "added": 1}), file=file)
-        file.flush()
-        fcntl.lockf(file, fcntl.LOCK_EX, 1, 3)
+    with answering(lockfile, {"version": "9", "pid": 7, "sources": sources, "added": 1}):
         lines = [line.split() for line in run(TOOL, "status", "-f", lockfile).stdout.splitlines()]
     assert lines[1:3] == [["perf", "ok"], ["later", "degraded", "why"]]
 

@@ -1,6 +1,7 @@
 """lock.max_hold, `hwperf unlock` and lock.group, with real users."""
 
 import grp
+import json
 import os
 import pwd
 import subprocess
@@ -25,7 +26,6 @@ from harness.users import (
     ways_to_lock,
 )
 
-pytestmark = pytest.mark.slow
 KINDS = ["hwperf", "fcntl-whole", "ofd-byte-0", "flock-exclusive", "flock-inherited"]
 ADA, BOB = 60001, 60002
 GROUP = grp.getgrnam("daemon")
@@ -86,25 +86,86 @@ def test_max_hold_counts_from_before_a_restart(start_agent, way):
 
 
 @pytest.mark.parametrize("way", ["hwperf", "fcntl-byte-0", "ofd-whole", "flock-shared"])
-def test_a_younger_hold_has_all_its_time(start_agent, way):
-    agent = start_agent('max_hold = "3s"')
+def test_a_younger_hold_has_all_its_time(agent, way):
     with holding(agent, ways_to_lock(agent)[way], ADA):
-        time.sleep(1.5)
+        time.sleep(1)
         before = time.monotonic()
         with holding(agent, ways_to_lock(agent)[way], BOB):
             wait_for(lambda: agent.value("hwperf.lock.user.count", str(BOB)), "the second hold")
+            set_lock(agent, 'max_hold = "2s"')
             wait_until_counting(agent)
-            assert time.monotonic() - before >= 3
+            assert time.monotonic() - before >= 2
 
 
-def test_one_resource_is_taken_back_while_a_younger_hold_keeps_the_other(start_agent):
-    agent = start_agent('max_hold = "4s"')
-    with holding(agent, fcntl_holder(agent.lockfile, start=2), ADA):
-        time.sleep(2)
-        with holding(agent, ways_to_lock(agent)["hwperf-cpu"], BOB):
-            wait_for(lambda: agent.value("hwperf.lock.revoked", "cpu"), "both to be revoked")
-    assert agent.values("hwperf.lock.revoked") == {"cpu": 1, "gpu": 1}
-    assert agent.value("hwperf.lock.user.time", str(BOB)) >= 3_900_000
+def restart_with_holds_over_the_limit(agent, pids, uid):
+    """The last agent's status is made to say that these holds are older than `lock.max_hold`."""
+    limit = int(time.monotonic() * 0.9)
+    holders = [{"pid": pid, "uid": uid, "since_boot_ms": 0} for pid in pids]
+    agent.halt()
+    Path(f"{agent.lockfile}.agent").write_text(json.dumps({"holders": holders}))
+    agent.start(f'{CONFIG}[lock]\nmax_hold = "{limit}s"\n')
+
+
+@pytest.mark.parametrize("way", ["hwperf-cpu", "fcntl-byte-1"])
+def test_one_resource_is_taken_back_while_a_younger_hold_keeps_the_other(agent, way):
+    with (
+        holding(agent, fcntl_holder(agent.lockfile, start=2), ADA) as old,
+        holding(agent, ways_to_lock(agent)[way], BOB),
+    ):
+        before = time.monotonic()
+        restart_with_holds_over_the_limit(agent, [old.pid], ADA)
+        wait_for(lambda: agent.value("hwperf.lock.revoked", "gpu"), "the old hold's limit")
+        assert agent.value("hwperf.lock.revoked", "cpu") == 0
+        for _ in "before", "after":
+            wait_for(lambda: uids(agent) == [BOB], "the younger hold alone")
+            agent.wait_for_held(False, "gpu")
+            assert_released(agent)
+            assert not any(agent.values("hwperf.event.clock.enabled").values())
+            agent.restart_agent()
+        set_lock(agent, 'max_hold = "3s"')
+        wait_until_counting(agent)
+        assert time.monotonic() - before >= 3
+        assert agent.values("hwperf.lock.revoked") == {"cpu": 1, "gpu": 0}
+
+
+RANKS = """
+import fcntl, os, sys, time
+ready, is_ready = os.pipe()
+for _ in range(300):
+    if os.fork() == 0:
+        fcntl.lockf(file := open(sys.argv[1]), fcntl.LOCK_SH)
+        os.write(is_ready, b".")
+        time.sleep(600)
+    os.read(ready, 1)
+print(flush=True)
+time.sleep(600)
+"""
+
+
+@pytest.mark.serial
+def test_a_young_hold_is_not_cut_short_beside_more_old_ones_than_are_listed(agent):
+    with holding(agent, ["/usr/bin/python3", "-Sc", RANKS, str(agent.lockfile)], ADA) as job:
+        ranks = [int(pid) for pid in run("pgrep", "-P", job.pid).stdout.split()]
+        with holding(agent, fcntl_holder(agent.lockfile), BOB):
+            restart_with_holds_over_the_limit(agent, ranks, ADA)
+            counts = {str(ADA): 300, str(BOB): 1}
+            wait_for(lambda: agent.values("hwperf.lock.user.count") == counts, "every hold")
+            assert len(uids(agent)) == 256
+            time.sleep(0.5)
+            assert_released(agent)
+        wait_until_counting(agent)
+
+
+def test_a_holder_of_a_lockfile_that_has_left_the_config_is_told_too(agent):
+    moved = agent.dir / "moved/lock"
+    command = [str(public_tool(agent)), "lock", "sh", "-c", "echo; read line"]
+    with holding(agent, command, errors=subprocess.PIPE) as user:
+        agent.write_config(f'{CONFIG}[lock]\npath = "{moved}"\n')
+        wait_for(lambda: str(moved) in agent.tool("status", check=False).stdout, "the move")
+        agent.tool("unlock")
+        wait_until_counting(agent)
+        assert b"counters were taken back" in user.communicate(b"\n")[1]
+    assert agent.lockfile.read_text() == ""
 
 
 @pytest.mark.parametrize("cause", ["hwperf unlock", "lock.max_hold"])

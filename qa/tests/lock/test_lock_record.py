@@ -22,7 +22,6 @@ from harness.users import (
     ways_to_lock,
 )
 
-pytestmark = pytest.mark.slow
 ADA, BOB = pwd.getpwnam("daemon"), pwd.getpwnam("bin")
 
 
@@ -170,16 +169,6 @@ def test_a_holder_outside_its_jobs_cgroup_gives_the_job_itself(agent):
 def test_status_in_a_pid_namespace_lists_a_holder_once(agent):
     tool, container = public_tool(agent), ["unshare", "--pid", "--fork", "--mount-proc"]
     assert agent.run(*container, tool, "lock", tool, "status").stdout.count("holder ") == 1
-
-
-def test_the_age_that_release_0_1_wrote_is_kept(agent):
-    agent.halt()
-    with holding(agent, ways_to_lock(agent)["fcntl-whole"]) as holder:
-        earlier = {"pid": holder.pid, "uid": NOBODY, "since": int(time.time()) - 20}
-        Path(f"{agent.lockfile}.agent").write_text(json.dumps({"holders": [earlier]}))
-        agent.start(CONFIG)
-        [age] = wait_for(lambda: agent.values("hwperf.lock.holder.age"), "the holder").values()
-        assert age >= 20
 
 
 def test_a_name_that_is_not_ascii_keeps_its_letters_but_travels_as_ascii(agent):

@@ -13,6 +13,7 @@ from harness.users import (
     CONFIG,
     HOLD,
     agent_file_holder,
+    answering,
     holding,
     public_tool,
     tool_as,
@@ -40,7 +41,6 @@ def test_check_passes_under_the_lock_and_fails_on_a_bad_config_or_no_agent(pmcd)
     assert check(pmcd) == (1, "the agent is not running\n")
 
 
-@pytest.mark.slow
 def test_check_notices_a_stopped_agent(pmcd):
     pid = pmcd.start(QUIET).agent_pid()
     os.kill(pid, signal.SIGSTOP)
@@ -62,12 +62,7 @@ def test_check_judges_each_source_and_reasons_are_short_lines(pmcd, state, is_fa
     source = {"name": "gpu", "state": state, "reason": "joined", "notes": notes}
     lockfile = pmcd.dir / "perflock"
     lockfile.touch()
-    with Path(f"{lockfile}.agent").open("w") as file:
-        print(
-            json.dumps({"version": "0.1.0", "pid": 7, "sources": [source]}), file=file, flush=True
-        )
-        os.lseek(file.fileno(), 3, os.SEEK_SET)
-        os.lockf(file.fileno(), os.F_LOCK, 1)
+    with answering(lockfile, {"version": "0.2.0", "pid": 7, "sources": [source]}):
         done = run(TOOL, "status", "--check", "-f", lockfile, check=False)
         lines = run(TOOL, "status", "-f", lockfile).stdout.splitlines()
     assert done.returncode == code and done.stdout.endswith(": first\n") == bool(code)
@@ -111,7 +106,6 @@ def assert_reaches_agent(pmcd, *options):
     wait_until_counting(pmcd)
 
 
-@pytest.mark.slow
 def test_a_moved_lockfile_is_found_without_the_config_and_by_its_old_name(agent):
     def move_to(path):
         draft = agent.dir / "draft"

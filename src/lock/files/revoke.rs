@@ -6,48 +6,37 @@
 
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, Write};
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt, fchown};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use serde::{Deserialize, Serialize};
-
-use super::agent_file::open_regular;
-use super::protocol::{ALIVE_BYTE, Resources, agent_file_path};
-use super::sys;
+use super::agent_file::{copy_status, open_regular};
+use crate::lock::protocol::{ALIVE_BYTE, Resources, RevocationNotice, agent_file_path, own_link};
+use crate::lock::sys;
 use crate::os::trust;
 
 const MAX_NOTICE_BYTES: usize = 1024;
 const ADOPTION_POLL: Duration = Duration::from_millis(2);
 
-/// A line of JSON in a revoked lockfile.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct RevocationNotice {
-    pub revoked: Resources,
-    /// Follows "the counters were taken back".
-    pub cause: String,
-}
-
 impl RevocationNotice {
-    pub(super) fn all_in(lockfile: &File) -> Vec<Self> {
+    pub(in crate::lock) fn all_in(lockfile: &File) -> Vec<Self> {
         let mut bytes = [0; MAX_NOTICE_BYTES];
         let length = lockfile.read_at(&mut bytes, 0).unwrap_or(0);
         let notices = serde_json::Deserializer::from_slice(&bytes[..length]).into_iter();
         notices.map_while(Result::ok).collect()
     }
 
-    /// Leaves alone a file that still has a name, or a content of its own.
+    /// Writes the notice into a lockfile, unless that still has a name or has content of its own.
     pub(super) fn post(&self, lockfile: &File) -> io::Result<()> {
-        let (status, earlier) = (lockfile.metadata()?, Self::all_in(lockfile));
+        let status = lockfile.metadata()?;
+        let earlier = Self::all_in(lockfile);
         let is_foreign = status.nlink() > 0 || (status.len() > 0 && earlier.is_empty());
         let known: Resources = earlier.iter().map(|notice| notice.revoked).collect();
         if is_foreign || !self.revoked.without(known).any() {
             return Ok(());
         }
-        let own_link = format!("/proc/self/fd/{}", lockfile.as_raw_fd());
         let line = serde_json::to_string(self)? + "\n";
-        OpenOptions::new().append(true).open(own_link)?.write_all(line.as_bytes())
+        OpenOptions::new().append(true).open(own_link(lockfile))?.write_all(line.as_bytes())
     }
 }
 
@@ -68,11 +57,13 @@ impl Successor {
         let create = || {
             trust::check(path.parent().unwrap_or(path))?;
             let old = open_regular(OpenOptions::new().read(true), libc::O_NOFOLLOW, path)?;
-            let (draft, status) = (Self::draft_path(path), old.metadata()?);
+            let draft = Self::draft_path(path);
+            let status = old.metadata()?;
             fs::remove_file(&draft).ok();
             let file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&draft)?;
             // An agent that lacks the capability gives the group its access when it adopts the file.
             fchown(&file, Some(status.uid()), Some(status.gid())).ok();
+            copy_status(&old, &file);
             io::Result::Ok(Self { path: path.into(), file, old })
         };
         create().map_err(|error| naming(path, error))
@@ -109,22 +100,25 @@ impl Revocation {
         if status.len() > 0 || status.nlink() > 1 {
             return Err(naming(&path, io::Error::other("it has content, or a second name")));
         }
-        let (lockfile, agent_file) = (Successor::create(&path)?, agent_file_path(&path));
+        let lockfile = Successor::create(&path)?;
+        let agent_file = agent_file_path(&path);
         let agent_file = agent_file.exists().then(|| Successor::create(&agent_file)).transpose()?;
         Ok(Self { lockfile, agent_file })
     }
 
-    /// The notice comes last, so that whoever finds it finds the new files too.
+    /// The lockfile goes first, so that a user who finds the new agent file also finds that its own
+    /// lock is on an old lockfile. The notice comes last, so that whoever finds it finds new files.
     pub fn commit(self, notice: &RevocationNotice) -> io::Result<()> {
-        self.agent_file.iter().try_for_each(Successor::put_in_place)?;
         self.lockfile.put_in_place()?;
-        notice.post(&self.lockfile.old)
+        let replaced = self.agent_file.iter().try_for_each(Successor::put_in_place);
+        notice.post(&self.lockfile.old).and(replaced)
     }
 }
 
 /// Revokes every hold on this lockfile, from outside the agent, which need not be running.
 pub fn revoke_all(lockfile: &Path, cause: &str, patience: Duration) -> io::Result<()> {
-    let (revocation, start) = (Revocation::prepare(lockfile)?, Instant::now());
+    let revocation = Revocation::prepare(lockfile)?;
+    let start = Instant::now();
     while let Some(Successor { file, old, .. }) = &revocation.agent_file
         && sys::is_write_locked(old, ALIVE_BYTE)
         && !sys::is_write_locked(file, ALIVE_BYTE)

@@ -4,19 +4,20 @@
 use std::time::Duration;
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum LockActivity {
+pub enum Activity {
     /// Nobody has a lockfile open.
     Idle,
-    /// Somebody has, and may lock it at any moment.
+    /// Somebody has a lockfile open, and may lock it at any moment.
     Open,
     /// Everything is handed over, and the end of that is not urgent.
     Held,
 }
 
-/// A rare poll catches whatever inotify missed.
+/// With no lockfile open, a rare poll for fcntl locks catches whatever inotify missed.
 const IDLE: Duration = Duration::from_secs(60);
 /// A file that stays open or locked for this long is polled less often.
 const LONG_QUIET: Duration = Duration::from_secs(60);
+/// The time between polls after `LONG_QUIET`.
 const WHEN_LONG_QUIET: Duration = Duration::from_secs(1);
 
 pub struct PollIntervals {
@@ -41,12 +42,12 @@ pub const LOCK_TABLE: PollIntervals = PollIntervals {
 
 impl PollIntervals {
     /// The time between polls, when nothing has happened for `quiet`.
-    pub fn interval(&self, activity: LockActivity, quiet: Duration) -> Duration {
+    pub fn interval(&self, activity: Activity, quiet: Duration) -> Duration {
         match activity {
-            LockActivity::Idle => IDLE,
+            Activity::Idle => IDLE,
             _ if quiet > LONG_QUIET => WHEN_LONG_QUIET,
-            LockActivity::Open => (quiet / 2).clamp(self.shortest, self.open),
-            LockActivity::Held => (quiet * 2).clamp(self.shortest * 10, self.held),
+            Activity::Open => (quiet / 2).clamp(self.shortest, self.open),
+            Activity::Held => (quiet * 2).clamp(self.shortest * 10, self.held),
         }
     }
 }

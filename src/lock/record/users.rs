@@ -4,8 +4,6 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crate::os::stopwatch::Stopwatch;
-use crate::os::users::UserNames;
-use crate::os::waker::Waker;
 
 /// One user may command a range of uids. Beyond this many, the one who has been away longest goes.
 const MAX_USERS: usize = 1024;
@@ -26,42 +24,38 @@ pub struct UserRecord {
     last_held: Instant,
 }
 
-pub(super) struct UserRecords {
+#[derive(Default)]
+pub struct UserRecords {
     pub list: Vec<UserRecord>,
-    names: UserNames,
 }
 
 impl UserRecords {
-    pub fn new(on_name: Waker) -> Self {
-        Self { list: Vec::new(), names: UserNames::new(on_name) }
-    }
-
     /// Counts a hold, and says for how long the user had none before it.
-    pub fn count(&mut self, uid: Option<u32>) -> Duration {
-        let record = self.list.iter().find(|record| record.uid == uid);
-        let away = match record {
+    pub fn count(&mut self, uid: Option<u32>, now: Instant) -> Duration {
+        let away = match self.list.iter().find(|record| record.uid == uid) {
             Some(record) if record.time.is_running() => Duration::ZERO,
-            Some(record) => record.last_held.elapsed(),
+            Some(record) => now - record.last_held,
             None => Duration::MAX,
         };
-        self.record(uid).holds += 1;
+        self.record(uid, now).holds += 1;
         away
     }
 
-    pub fn start(&mut self, uid: Option<u32>, since: Instant) {
-        let record = self.record(uid);
+    /// Starts a user's time as of `since`, unless it is running.
+    pub fn start(&mut self, uid: Option<u32>, since: Instant, now: Instant) {
+        let record = self.record(uid, now);
         // Time that an earlier hold has counted is not counted again.
         let is_first = record.time.ended().is_zero();
         record.time.start(if is_first { since } else { since.max(record.last_held) });
     }
 
-    pub fn stop(&mut self, uid: Option<u32>) {
-        let (record, now) = (self.record(uid), Instant::now());
+    pub fn stop(&mut self, uid: Option<u32>, now: Instant) {
+        let record = self.record(uid, now);
         record.time.stop(now);
         record.last_held = now;
     }
 
-    fn record(&mut self, uid: Option<u32>) -> &mut UserRecord {
+    fn record(&mut self, uid: Option<u32>, now: Instant) -> &mut UserRecord {
         if let Some(index) = self.list.iter().position(|record| record.uid == uid) {
             return &mut self.list[index];
         }
@@ -74,25 +68,24 @@ impl UserRecords {
         while self.list.iter().any(|record| record.id == id) {
             id = id.wrapping_sub(1) & LAST_ID;
         }
-        let (time, last_held) = (Stopwatch::default(), Instant::now());
-        self.list.push(UserRecord { id, uid, name: None, holds: 0, time, last_held });
+        let time = Stopwatch::default();
+        self.list.push(UserRecord { id, uid, name: None, holds: 0, time, last_held: now });
         let last = self.list.len() - 1;
         &mut self.list[last]
     }
 
-    /// Says whether a name has been learnt.
-    pub fn learn_names(&mut self) -> bool {
-        let is_wanted = |record: &UserRecord| {
-            record.name.is_none()
-                && (record.time.is_running() || record.last_held.elapsed() < NAME_WAIT)
-        };
-        let (mut asked, mut has_learnt) = (Vec::new(), false);
-        for record in self.list.iter_mut().filter(|record| is_wanted(record)) {
-            record.name = record.uid.and_then(|uid| self.names.get(uid));
-            has_learnt |= record.name.is_some();
-            asked.extend(record.uid);
+    pub fn learn_name(&mut self, uid: u32, name: Arc<str>) {
+        if let Some(record) = self.list.iter_mut().find(|record| record.uid == Some(uid)) {
+            record.name = Some(name);
         }
-        self.names.retain(|uid| asked.contains(&uid));
-        has_learnt
+    }
+
+    /// The users whose names are still worth asking the name service for.
+    pub fn nameless(&self, now: Instant) -> Vec<u32> {
+        let is_wanted = |record: &&UserRecord| {
+            record.name.is_none()
+                && (record.time.is_running() || now < record.last_held + NAME_WAIT)
+        };
+        self.list.iter().filter(is_wanted).filter_map(|record| record.uid).collect()
     }
 }

@@ -5,8 +5,8 @@ use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, fchown};
 use std::path::Path;
 
-use super::settings::{LockAccess, LockGroup};
-use super::sys;
+use crate::lock::settings::{LockAccess, LockGroup};
+use crate::lock::sys;
 use crate::os::trust;
 
 pub const FOR_ANYBODY: u32 = 0o644;
@@ -30,7 +30,8 @@ pub fn make_directory(file: &Path, create: bool) -> io::Result<()> {
     Ok(())
 }
 
-/// `owner` is the user that the agent runs as, who has to be able to open the file again.
+/// Gives a lockfile the mode and group that `access` asks for. `owner` is the user that the agent
+/// runs as, who has to be able to open the file again.
 pub fn govern_lockfile(
     file: &File,
     path: &Path,
@@ -67,7 +68,8 @@ pub fn govern_lockfile(
     Ok(())
 }
 
-/// An agent that was started without `lock.group` has given up the capability to chown.
+/// Lets a group read a file, by chown or else by an ACL: an agent that was started without
+/// `lock.group` has given up the capability to chown.
 pub fn grant_to(group: &LockGroup, file: &File, owner: u32) -> io::Result<GroupGrant> {
     match fchown(file, Some(owner), Some(group.gid)) {
         Ok(()) => sys::remove_acl(file),
@@ -76,7 +78,7 @@ pub fn grant_to(group: &LockGroup, file: &File, owner: u32) -> io::Result<GroupG
     Ok(GroupGrant { group: group.gid, file_group: file.metadata()?.gid() })
 }
 
-/// Anybody may read it, whatever `lock.group` says, and only the agent write it.
+/// Lets anybody read an agent file, whatever `lock.group` says, and only the agent write it.
 pub fn govern_agent_file(file: &File, path: &Path, owner: Option<u32>) -> io::Result<()> {
     let status = file.metadata()?;
     if status.nlink() != 1 {
