@@ -96,9 +96,14 @@ impl WrappedCommand {
         }
         // The command has not been reaped, so the pid is still its own.
         let own_group = getpgid(Some(self.pid)).ok().filter(|&group| group != getpgrp());
-        for signal in received {
+        for (index, signal) in received.iter().enumerate() {
             let number = signal.ssi_signo as c_int;
-            let target = match (witnessed.include(&signal), own_group) {
+            // The kernel has dropped the guard's copy of such a signal, which would then look like
+            // one for the wrapper alone, and undo the later one.
+            if is_cancelled(number, &received[index + 1..]) {
+                continue;
+            }
+            let target = match (witnessed.include(signal), own_group) {
                 // It went to our process group, or to the whole job, and so to the command too.
                 (true, None) => continue,
                 (true, Some(group)) if group == self.pid => Pid::from_raw(-group.as_raw()),
@@ -136,6 +141,18 @@ impl WrappedCommand {
         let pending =
             status_field(&status, "ShdPnd").and_then(|set| u64::from_str_radix(set, 16).ok());
         pending.is_some_and(|set| set >> (libc::SIGSTOP - 1) & 1 != 0)
+    }
+}
+
+/// Whether the kernel drops a `pending` signal when one of the `later` ones is sent: a signal to
+/// stop drops SIGCONT, and the other way round.
+fn is_cancelled(pending: c_int, later: &[siginfo]) -> bool {
+    let stops = |signal| matches!(signal, libc::SIGTSTP | libc::SIGTTIN | libc::SIGTTOU);
+    let mut later = later.iter().map(|signal| signal.ssi_signo as c_int);
+    if pending == libc::SIGCONT {
+        later.any(stops)
+    } else {
+        stops(pending) && later.any(|signal| signal == libc::SIGCONT)
     }
 }
 

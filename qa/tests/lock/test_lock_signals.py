@@ -45,6 +45,12 @@ def wait_for_state(state, *pids):
     wait_for(lambda: all(kernel.status(pid, "State")[0] == state for pid in pids), f"state {state}")
 
 
+def wait_for_stop(child):
+    """Gives the signal that has stopped it."""
+    status = wait_for(lambda: os.waitpid(child, os.WUNTRACED | os.WNOHANG)[1], "it to stop")
+    return os.WSTOPSIG(status)
+
+
 def children(pid):
     return [int(child) for child in run("pgrep", "-P", pid).stdout.split()]
 
@@ -91,10 +97,21 @@ def test_they_stop_and_go_on_together(lock, stopped, continued):
         targets = {"wrapper": wrapper.pid, "command": pid, "group": -wrapper.pid}
         for _ in range(2):
             os.kill(targets[stopped], signal.SIGTSTP)
-            assert os.WSTOPSIG(os.waitpid(wrapper.pid, os.WUNTRACED)[1]) == signal.SIGTSTP
+            assert wait_for_stop(wrapper.pid) == signal.SIGTSTP
             wait_for_state("T", pid)
             os.kill(targets[continued], signal.SIGCONT)
             wait_for_state("S", pid, wrapper.pid)
+
+
+def test_a_group_that_is_stopped_just_after_it_was_continued_stays_stopped(lock):
+    with running([*lock, "sh", "-c", "echo $$; exec sleep 600"]) as (wrapper, pid):
+        for _ in range(5):
+            os.killpg(wrapper.pid, signal.SIGTSTP)
+            assert wait_for_stop(wrapper.pid) == signal.SIGTSTP
+            wait_for_state("T", pid)
+            os.killpg(wrapper.pid, signal.SIGCONT)
+            # The wrapper takes 10 ms to decide whether to pass a signal on.
+            time.sleep(0.004)
 
 
 def test_killing_it_kills_all_that_the_command_started(lock):
