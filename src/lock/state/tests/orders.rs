@@ -8,7 +8,6 @@ use std::time::Duration;
 
 use proptest::prelude::*;
 use proptest::sample::Index;
-use proptest::test_runner::RngSeed;
 
 use super::node::{Node, Proc};
 use super::world::{Stage, User, Way};
@@ -195,12 +194,7 @@ impl Node {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig {
-        cases: 3000,
-        rng_seed: RngSeed::Fixed(417),
-        failure_persistence: None,
-        ..ProptestConfig::default()
-    })]
+    #![proptest_config(ProptestConfig { cases: 3000, ..crate::seeded() })]
 
     #[test]
     fn the_rules_hold_in_every_order(
