@@ -1,6 +1,7 @@
 //! Text that comes from users: decoding it, showing it and suggesting corrections.
 
 use std::borrow::Cow;
+use std::cell::Cell;
 use std::fs::OpenOptions;
 use std::io::{self, Read};
 use std::os::unix::fs::OpenOptionsExt;
@@ -73,31 +74,29 @@ pub fn wrap(text: &str, width: usize) -> Vec<String> {
 
 /// The candidate that `word` is most likely a misspelling of: at most half of it may be wrong.
 pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
-    // An edit distance is slow and there may be thousands of candidates, so only those that have
-    // most nearly the same letters are measured.
-    const FINALISTS: usize = 16;
     let word = shorten(word, 100).to_lowercase();
-    let mut letters = [0_u8; 256];
-    word.bytes().for_each(|b| letters[usize::from(b)] = letters[usize::from(b)].saturating_add(1));
-    let unlike_letters = |name: &str| {
-        let mut left = letters;
-        let shared = name.bytes().filter(|byte| {
-            let count = &mut left[usize::from(byte.to_ascii_lowercase())];
-            count.checked_sub(1).map(|fewer| *count = fewer).is_some()
-        });
-        name.len().max(word.len()) - shared.count()
-    };
-    let mut ranked: Vec<_> = candidates.into_iter().map(|n| (unlike_letters(n), n)).collect();
-    if ranked.len() > FINALISTS {
-        ranked.select_nth_unstable(FINALISTS);
-        ranked.truncate(FINALISTS);
-    }
-    ranked
+    candidates
         .into_iter()
-        .map(|(_, name)| (strsim::osa_distance(&word, &name.to_lowercase()), name))
+        .map(|name| (strsim::osa_distance(&word, &name.to_lowercase()), name))
         .filter(|(edits, name)| 2 * edits <= name.len().max(word.len()))
         .min()
         .map(|(_, name)| name)
+}
+
+/// Bounds the calls of [`nearest`] for one file, which may have thousands of unknown names, each
+/// with hundreds of candidates.
+#[derive(Default)]
+pub struct SuggestionLimit {
+    asked: Cell<usize>,
+}
+
+impl SuggestionLimit {
+    const MOST: usize = 50;
+
+    /// Counts a suggestion, and says whether it is still within the limit.
+    pub fn admit(&self) -> bool {
+        self.asked.replace(self.asked.get() + 1) < Self::MOST
+    }
 }
 
 #[cfg(test)]
@@ -131,5 +130,12 @@ mod tests {
     fn suggests_only_near_words() {
         assert_eq!(nearest("Presest", ["events", "presets"]), Some("presets"));
         assert_eq!(nearest("zzz", ["events", "presets"]), None);
+    }
+
+    #[test]
+    fn only_the_first_suggestions_are_admitted() {
+        let limit = SuggestionLimit::default();
+        assert!((0..SuggestionLimit::MOST).all(|_| limit.admit()));
+        assert!(!limit.admit());
     }
 }

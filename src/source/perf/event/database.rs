@@ -9,6 +9,7 @@ use super::libpfm::Libpfm;
 use super::perf_tool::{NoTable, PerfTable, PerfTool};
 use super::tracepoints::Tracefs;
 use crate::os::sysroot::Sysroot;
+use crate::text::SuggestionLimit;
 
 /// The sources of event names other than sysfs. Each is consulted only when a name needs it.
 pub trait EventDatabase {
@@ -30,6 +31,11 @@ pub trait EventDatabase {
     fn is_waiting(&self) -> bool {
         false
     }
+
+    /// Whether a spelling may still be sought for an unknown name. Each call uses up one try.
+    fn may_suggest(&self) -> bool {
+        true
+    }
 }
 
 /// What is installed on this node, for as long as one plan is being made.
@@ -39,11 +45,18 @@ pub struct InstalledNames<'a> {
     /// perf's table, asked for once so that every name of a plan gets the same answer.
     table: OnceCell<Result<Arc<PerfTable>, NoTable>>,
     tracefs: OnceCell<Result<Tracefs, String>>,
+    suggestions: SuggestionLimit,
 }
 
 impl<'a> InstalledNames<'a> {
     pub fn new(sysroot: &'a Sysroot, perf: &'a PerfTool) -> Self {
-        Self { sysroot, perf, table: OnceCell::new(), tracefs: OnceCell::new() }
+        Self {
+            sysroot,
+            perf,
+            table: OnceCell::new(),
+            tracefs: OnceCell::new(),
+            suggestions: SuggestionLimit::default(),
+        }
     }
 
     /// perf's table, if a name has needed it.
@@ -71,5 +84,9 @@ impl EventDatabase for InstalledNames<'_> {
 
     fn is_waiting(&self) -> bool {
         matches!(self.table.get(), Some(Err(NoTable::NotYet)))
+    }
+
+    fn may_suggest(&self) -> bool {
+        self.suggestions.admit()
     }
 }

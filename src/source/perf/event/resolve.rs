@@ -175,7 +175,9 @@ impl<'a> EventResolver<'a> {
             let may_be_vendors = head.contains('.') || terms.iter().all(is_filter);
             let vendors = || may_be_vendors.then(|| self.by_perf_name(head, terms, None))?;
             return self.by_sysfs_name(head, terms).or_else(vendors).unwrap_or_else(|| {
-                let hint = hint(head, self.machine.pmus.iter().map(Pmu::family));
+                let known = self.machine.pmus.iter().map(Pmu::family);
+                let hint =
+                    if self.database.may_suggest() { hint(head, known) } else { String::new() };
                 let or_event = if may_be_vendors { " or event" } else { "" };
                 Err(format!("this machine has no PMU{or_event} named {head}{hint}"))
             });

@@ -9,6 +9,7 @@ use std::rc::Rc;
 use glob::Pattern;
 
 use crate::os::sysroot::Sysroot;
+use crate::text::{SuggestionLimit, nearest};
 
 /// Where tracefs is mounted: by itself, or with debugfs.
 const MOUNTS: [&str; 2] = ["/sys/kernel/tracing", "/sys/kernel/debug/tracing"];
@@ -17,6 +18,7 @@ const MOUNTS: [&str; 2] = ["/sys/kernel/tracing", "/sys/kernel/debug/tracing"];
 pub struct Tracefs {
     events: PathBuf,
     subdirectories: RefCell<HashMap<PathBuf, Rc<[String]>>>,
+    suggestions: SuggestionLimit,
 }
 
 impl Tracefs {
@@ -24,7 +26,13 @@ impl Tracefs {
         for mount in MOUNTS {
             let events = sysroot.join(format!("{mount}/events"));
             match events.read_dir() {
-                Ok(_) => return Ok(Self { events, subdirectories: RefCell::default() }),
+                Ok(_) => {
+                    return Ok(Self {
+                        events,
+                        subdirectories: RefCell::default(),
+                        suggestions: SuggestionLimit::default(),
+                    });
+                }
                 Err(error) if error.kind() == io::ErrorKind::NotFound => {}
                 Err(error) => return Err(format!("cannot read {mount}: {error}")),
             }
@@ -52,7 +60,8 @@ impl Tracefs {
         if let (true, Some((system, event))) = (names.is_empty(), pattern.split_once(':')) {
             let others = self.list(&self.events.join(system));
             if !others.is_empty() {
-                let near = crate::text::nearest(event, others.iter().map(String::as_str));
+                let known = others.iter().map(String::as_str);
+                let near = if self.suggestions.admit() { nearest(event, known) } else { None };
                 let hint = near.map(|near| format!(" (did you mean {system}:{near}?)"));
                 return Err(format!(
                     "this kernel has no such tracepoint{}",

@@ -31,7 +31,8 @@ impl EventResolver<'_> {
         let table = self.database.perf_table(self.machine);
         let sysfs = self.machine.pmus.iter().flat_map(|pmu| &pmu.events);
         let near = table.iter().flat_map(|table| table.neighbours(name));
-        let hint = hint(name, generic::names().chain(sysfs.map(|event| &*event.name)).chain(near));
+        let known = generic::names().chain(sysfs.map(|event| &*event.name)).chain(near);
+        let hint = if self.database.may_suggest() { hint(name, known) } else { String::new() };
         match &table {
             Ok(table) if table.events().next().is_none() => {
                 let program = table.program.display();

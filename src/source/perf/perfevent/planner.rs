@@ -326,10 +326,12 @@ impl ConfPlanner<'_, '_> {
                 let Some((_, (pmu, event))) =
                     known.iter().find(|(name, _)| same_name(name, &line.event))
                 else {
-                    let near = crate::text::nearest(
-                        &line.event,
-                        known.iter().map(|(name, _)| name.as_str()),
-                    );
+                    let names = known.iter().map(|(name, _)| name.as_str());
+                    let near = if self.builder.database.may_suggest() {
+                        crate::text::nearest(&line.event, names)
+                    } else {
+                        None
+                    };
                     return Err(format!(
                         "no such event in sysfs{}",
                         near.map(|near| format!(" (did you mean {near}?)")).unwrap_or_default()
