@@ -25,10 +25,13 @@ mod published;
 pub mod snapshot;
 mod worker;
 
+use std::cell::OnceCell;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
+
+use parking_lot::{Mutex, MutexGuard};
 
 use crate::ids::IdMap;
 use crate::lock::Gate;
@@ -95,6 +98,15 @@ pub struct Context {
     pub wake: Arc<dyn Fn() + Send + Sync>,
 }
 
+static FETCHING: Mutex<()> = Mutex::new(());
+
+/// Waits until no fetch is reading the perf or jobs source, and keeps the next one waiting. Workers
+/// read counters and change the jobs only under this guard, since a fetch takes one metric at a
+/// time. Take it before any mutex of those sources, and never in a hand-over.
+fn between_fetches() -> MutexGuard<'static, ()> {
+    FETCHING.lock()
+}
+
 /// One request for values, which may span many metrics.
 pub struct Fetch {
     /// Different for every fetch, and never 0.
@@ -103,23 +115,36 @@ pub struct Fetch {
     /// pmcd's number for the client; `None` when the agent reads for itself.
     pub client: Option<i32>,
     seen: SeenPublications,
+    exclusion: OnceCell<MutexGuard<'static, ()>>,
 }
 
 impl Fetch {
     pub fn begin(client: Option<i32>) -> Self {
         static SERIAL: AtomicU64 = AtomicU64::new(1);
         let serial = SERIAL.fetch_add(1, Ordering::Relaxed);
-        Self { serial, now: Instant::now(), client, seen: SeenPublications::default() }
+        let (seen, exclusion) = Default::default();
+        Self { serial, now: Instant::now(), client, seen, exclusion }
     }
 
-    /// Lets go of the publications that it has read, so that workers need not copy them.
+    /// Makes [`between_fetches`] wait until this fetch has ended.
+    fn exclude_workers(&self) {
+        self.exclusion.get_or_init(between_fetches);
+    }
+
+    /// Lets go of the publications that it has read, and lets waiting workers go on.
     pub fn end(&mut self) {
         self.seen.clear();
+        self.exclusion.take();
     }
 
     /// The same serial and time, for what the agent reads for itself in the course of this fetch.
     pub fn without_client(&self) -> Self {
-        Self { client: None, seen: SeenPublications::default(), ..*self }
+        Self {
+            client: None,
+            seen: SeenPublications::default(),
+            exclusion: OnceCell::new(),
+            ..*self
+        }
     }
 }
 

@@ -144,6 +144,7 @@ impl Source for Jobs {
     }
 
     fn read(&self, id: MetricId, fetch: &Fetch, out: &mut Values) {
+        fetch.exclude_workers();
         let is_stale = self.is_stale();
         match id {
             metrics::STATE => out.push_singular(self.health().state.name()),

@@ -54,7 +54,8 @@ pub struct LiveState {
     pub has_machine_changed: bool,
     permit: Option<Permit>,
     interruption: Interruption,
-    fetched_at: Option<Instant>,
+    /// A user has taken the lock since the latest fetch began.
+    was_interrupted: bool,
     machine_checked_at: Option<Instant>,
 }
 
@@ -67,7 +68,7 @@ impl LiveState {
             None => Counting::Nothing,
         });
         if permit.is_none() && self.permit.is_some() && self.applied.layout.perfevent.is_some() {
-            self.interruption = Interruption::Unreported;
+            self.was_interrupted = true;
         }
         // Only now, with the counters off, may the old permit go.
         self.permit = permit;
@@ -84,12 +85,18 @@ impl LiveState {
         }
     }
 
-    pub fn read(&mut self, id: MetricId, fetch: &Fetch, context: &Context, out: &mut Values) {
-        // This is done once a fetch, since its clock arithmetic would add up over thousands of
-        // metrics.
-        if self.fetched_at.replace(fetch.now) != Some(fetch.now) {
+    /// Does what is done once a fetch, at its first metric.
+    fn note_fetch(&mut self, fetch: &Fetch) {
+        if self.counters.note_fetch(fetch.now) {
             self.request_machine_check(fetch.now);
+            if std::mem::take(&mut self.was_interrupted) {
+                self.interruption = Interruption::Unreported;
+            }
         }
+    }
+
+    pub fn read(&mut self, id: MetricId, fetch: &Fetch, context: &Context, out: &mut Values) {
+        self.note_fetch(fetch);
         if let Some(&(series, statistic)) = self.applied.layout.served.get(&id) {
             self.counters.read(series, statistic, fetch.now, out);
             self.report_status_change(context);
@@ -97,7 +104,7 @@ impl LiveState {
         let layout = &self.applied.layout;
         if let Some(perfevent) = &layout.perfevent {
             let is_active =
-                id == ACTIVE && self.permit.is_some() && !self.interruption.report(fetch);
+                id == ACTIVE && self.counters.was_counting() && !self.interruption.report(fetch);
             perfevent.read(id, &layout.plan, &self.counters, is_active, out);
         }
     }
@@ -109,6 +116,7 @@ impl LiveState {
         context: &Context,
         out: &mut Values,
     ) {
+        self.note_fetch(fetch);
         match self.applied.layout.served.get(&id) {
             Some(&(series, Statistic::Count)) => {
                 self.counters.read(series, Statistic::CountSoFar, fetch.now, out);

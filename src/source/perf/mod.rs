@@ -114,7 +114,12 @@ impl Perf {
         sockets.into_iter().map(|(socket, cpus)| (socket, cpus.into_iter().collect())).collect()
     }
 
-    /// As [`Source::read`], but a count is given under the lock too, as it stood when that began.
+    /// As [`Source::read`], for a caller that already keeps other readers out.
+    pub fn read_current(&self, id: MetricId, fetch: &Fetch, out: &mut Values) {
+        self.live.state.lock().read(id, fetch, &self.context, out);
+    }
+
+    /// As [`Self::read_current`], but a count is given under the lock too, as it stood when that began.
     pub fn read_totals(&self, id: MetricId, fetch: &Fetch, out: &mut Values) {
         self.live.state.lock().read_totals(id, fetch, &self.context, out);
     }
@@ -149,7 +154,8 @@ impl Source for Perf {
     }
 
     fn read(&self, id: MetricId, fetch: &Fetch, out: &mut Values) {
-        self.live.state.lock().read(id, fetch, &self.context, out);
+        fetch.exclude_workers();
+        self.read_current(id, fetch, out);
     }
 
     fn health(&self) -> Health {

@@ -17,7 +17,7 @@ use super::timers::{GroupTimers, take_due};
 use super::worker::{OpenRequest, PerfWorker};
 use crate::os::backoff::Backoff;
 use crate::settings::Companions;
-use crate::source::{Context, Worker};
+use crate::source::{Context, Worker, between_fetches};
 
 /// The least time between two reopenings. CPUs change state in bursts, and each reopening reads all
 /// of sysfs.
@@ -108,7 +108,8 @@ impl PerfUpkeep {
             self.live.state.lock().counters.rotate();
         }
         if due.verify || due.drain {
-            self.live.state.lock().counters.read_where(now, |group| due.reads(group));
+            let _exclusion = between_fetches();
+            self.live.state.lock().counters.read_where(Instant::now(), |group| due.reads(group));
         }
         let (applied, groups) = self.observe();
         if self.is_opening && applied.serial == self.serial {

@@ -10,7 +10,7 @@ use super::layout::MetricLayout;
 use super::live::{AppliedPlan, Live};
 use super::plan::{self, SizeLimits};
 use crate::os::thread;
-use crate::source::{Context, Inbox};
+use crate::source::{Context, Inbox, between_fetches};
 
 /// How often, at most, to look for PMUs whose driver was loaded after we started.
 const DRIVER_INTERVAL: Duration = Duration::from_secs(10);
@@ -86,12 +86,13 @@ impl PerfWorker {
             multiplexed: health::multiplexed(plan, &batches).into_iter().map(Into::into).collect(),
         });
 
+        let exclusion = between_fetches();
         let mut state = self.live.state.lock();
         // New groups are switched on only if this leaves us with a permit.
         state.follow_gate(&self.context.cpu_gate);
         let leftovers = state.counters.apply(change);
         let earlier = std::mem::replace(&mut state.applied, applied);
-        drop(state);
+        drop((state, exclusion));
 
         self.live.plan_applied.notify_all();
         drop(earlier);

@@ -14,10 +14,10 @@ use super::inputs::{CpuInputs, Input, InputKind};
 use super::job::{Job, JobClocks};
 use crate::metric::{Instance, MetricId, Values};
 use crate::os::cpulist::CpuList;
+use crate::source::Fetch;
 use crate::source::gpu::Gpu;
 use crate::source::jobs::discovery::tracker::{JobId, JobInfo};
 use crate::source::perf::Perf;
-use crate::source::{Fetch, Source};
 
 pub type Shares = FxHashMap<JobId, JobShare>;
 
@@ -31,6 +31,8 @@ pub struct Accounts {
     pub gpus: Attribution,
     pub can_read_gpus: bool,
     pub fetched_gpu_counters: FetchedGpuCounters,
+    /// The serial number of the latest fetch to show a job's times, and the clocks that it shows.
+    pub fetched_clocks: Option<(u64, JobClocks)>,
     /// Jobs that have appeared since the agent started.
     pub seen: u64,
     pub label_revision: u64,
@@ -58,6 +60,7 @@ impl Accounts {
             gpus: Attribution::default(),
             can_read_gpus: false,
             fetched_gpu_counters: FetchedGpuCounters::default(),
+            fetched_clocks: None,
             seen: 0,
             label_revision: 0,
             perf,
@@ -128,7 +131,7 @@ impl Accounts {
     /// Reads one of the node's CPU counters, and charges its growth by cpuset.
     pub fn charge_cpus(&mut self, input: &Input, fetch: &Fetch) -> Shares {
         self.buffer.clear();
-        self.perf.read(input.source, fetch, &mut self.buffer);
+        self.perf.read_current(input.source, fetch, &mut self.buffer);
         // A job that ends under the lock is still owed what was counted before it.
         let is_released = self.buffer.is_empty();
         if is_released {

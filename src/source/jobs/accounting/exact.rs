@@ -19,11 +19,20 @@ struct ExactReading {
     elapsed: u64,
 }
 
+/// The stopwatch as a fetch first found it, since a hand-over may stop it between two metrics.
+#[derive(Default)]
+struct FetchedTime {
+    serial: u64,
+    elapsed: u64,
+    is_running: bool,
+}
+
 pub struct ExactCounters {
     counters: CgroupCounters,
     /// For how long the counters have been on. A job's `enabled` times come from this, because the
     /// kernel's times for a cgroup stop whenever its processes sleep.
     switched_on: Stopwatch,
+    fetched: FetchedTime,
     last_readings: FxHashMap<MetricId, ExactReading>,
     /// The permit is held while the counters are on, so that a hand-over waits until they are off.
     permit: Option<Permit>,
@@ -35,6 +44,7 @@ impl ExactCounters {
         Self {
             counters,
             switched_on: Stopwatch::default(),
+            fetched: FetchedTime::default(),
             last_readings: FxHashMap::default(),
             permit: None,
         }
@@ -64,13 +74,20 @@ impl ExactCounters {
     /// What an input has gained since the last call. `None` if its event is not open, or is kept
     /// off the hardware by other events.
     pub fn read(&mut self, input: &Input, fetch: &Fetch) -> Option<JobShare> {
+        if self.fetched.serial != fetch.serial {
+            self.fetched = FetchedTime {
+                serial: fetch.serial,
+                elapsed: self.switched_on.total(fetch.now).as_nanos() as u64,
+                is_running: self.switched_on.is_running(),
+            };
+        }
         let reading = self.counters.total(input.source, fetch)?;
         let enabled = match input.kind {
             InputKind::Running { enabled } => self.counters.total(enabled, fetch)?,
             _ => 0,
         };
         let before = self.last_readings.entry(input.source).or_default();
-        let elapsed = (self.switched_on.total(fetch.now).as_nanos() as u64).max(before.elapsed);
+        let elapsed = self.fetched.elapsed.max(before.elapsed);
         let before = std::mem::replace(before, ExactReading { reading, enabled, elapsed });
         let (grown, passed) = (reading.saturating_sub(before.reading), elapsed - before.elapsed);
         let growth = match (input.kind, enabled.saturating_sub(before.enabled)) {
@@ -80,6 +97,6 @@ impl ExactCounters {
                 (u128::from(passed) * u128::from(grown.min(wanted)) / u128::from(wanted)) as u64
             }
         };
-        Some(JobShare { growth, is_current: self.switched_on.is_running() })
+        Some(JobShare { growth, is_current: self.fetched.is_running })
     }
 }

@@ -1,7 +1,8 @@
 //! Charges jobs with their part of the node's counters (`attribution`), or with their own (`exact`).
 //!
-//! The lock order is `accounts`, then `exact`, `locked` or another source's mutex. A hand-over
-//! takes only `exact` and `locked`. The worker holds none for longer than a fetch of one metric does.
+//! The lock order is [`between_fetches`], `accounts`, then `exact`, `locked` or another source's
+//! mutex. A hand-over takes only `exact` and `locked`. The worker holds the first for about
+//! [`LONGEST_EXCLUSION`] at most, and the others no longer than a fetch of one metric does.
 
 mod accounts;
 mod attribution;
@@ -33,13 +34,17 @@ use crate::os::thread;
 use crate::source::gpu::Gpu;
 use crate::source::gpu::for_jobs::PROCESS_MEMORY;
 use crate::source::perf::Perf;
-use crate::source::{Fetch, Source, State};
+use crate::source::{Fetch, Source, State, between_fetches};
 use accounts::{Accounts, Shares};
 pub use ended::JobEnd;
 use exact::ExactCounters;
 use inputs::{CpuInputs, GPU_INPUTS, Input};
 pub use job::USAGE_METRICS;
-use job::{GpuHistory, JobClocks, describe_usage};
+use job::{GpuHistory, Job, JobClocks, describe_usage};
+
+/// For how long the worker reads the CPU inputs before it lets a waiting fetch in. It normally has
+/// them all by then, so that a job's counts and times begin and end at one reading.
+const LONGEST_EXCLUSION: Duration = Duration::from_millis(5);
 
 /// When the changes that the worker reports took place.
 #[derive(Clone, Copy, PartialEq)]
@@ -153,7 +158,10 @@ impl Accounting {
                     accounts.gpu.note_fetch(input.source, fetch);
                     accounts.read_gpu_counter(input, fetch, out);
                 } else {
-                    accounts.describe(id, &self.clocks(), out);
+                    accounts.fetched_clocks.take_if(|(serial, _)| *serial != fetch.serial);
+                    let first = || (fetch.serial, self.clocks());
+                    let (_, clocks) = *accounts.fetched_clocks.get_or_insert_with(first);
+                    accounts.describe(id, &clocks, out);
                 }
             }
         }
@@ -188,11 +196,12 @@ impl Accounting {
 
     pub fn set_cpu_inputs(&self, inputs: CpuInputs) {
         let sources: FxHashSet<_> = inputs.values().map(|input| input.source).collect();
+        let exclusion = between_fetches();
         let mut accounts = self.accounts.lock();
         let _old_inputs = std::mem::replace(&mut accounts.cpu_inputs, Arc::new(inputs));
         let _old_readings = accounts.cpus.retain(|source| sources.contains(&source));
         // The old inputs and readings may be large, so they are freed after the mutex is let go.
-        drop(accounts);
+        drop((accounts, exclusion));
     }
 
     /// Sets for how long ended runs are kept, and frees those that are older.
@@ -213,8 +222,10 @@ impl Accounting {
         changed: Changed,
     ) {
         let is_exact = |id: &JobId| present.get(id).is_some_and(|info| info.is_exact);
+        let exclusion = between_fetches();
         let mut unneeded: Vec<_> =
             self.exact.lock().extract_if(.., |id, _| !is_exact(id)).collect();
+        drop(exclusion);
         // All are switched off before any is read, since a hand-over waits for their permits.
         unneeded.iter_mut().for_each(|(_, counters)| counters.switch_off());
         for (id, counters) in &mut unneeded {
@@ -222,6 +233,7 @@ impl Accounting {
         }
 
         let sockets = self.perf.sockets();
+        let mut exclusion = between_fetches();
         let mut accounts = self.accounts.lock();
         let clocks = self.clocks();
         accounts.set_jobs(present, ends, clocks);
@@ -231,14 +243,16 @@ impl Accounting {
             accounts.cpus.drop_split_steps();
             accounts.sockets.drop_split_steps();
         }
+        drop(accounts);
         if needs_reading {
             self.perf.expire_readings();
-            for_each_cpu_input(&mut accounts, |accounts, input, fetch| {
+            self.for_each_cpu_input(&mut exclusion, |accounts, input, fetch| {
                 _ = accounts.charge_cpus(input, fetch)
             });
         }
-        accounts.finish(|job| job.gpu_history.as_ref().is_none_or(GpuHistory::is_empty));
-        drop(accounts);
+        let has_held_no_gpu = |job: &Job| job.gpu_history.as_ref().is_none_or(GpuHistory::is_empty);
+        self.accounts.lock().finish(has_held_no_gpu);
+        drop(exclusion);
         if !unneeded.is_empty() {
             close_in_background(unneeded);
         }
@@ -246,7 +260,9 @@ impl Accounting {
 
     /// Replaces a job's own counters with some that have never been on.
     pub fn set_exact(&self, id: JobId, mut counters: ExactCounters) {
+        let exclusion = between_fetches();
         let mut earlier = self.exact.lock().remove(&id);
+        drop(exclusion);
         if let Some(earlier) = &mut earlier {
             earlier.switch_off();
             self.charge_remainder(id, earlier);
@@ -265,6 +281,7 @@ impl Accounting {
         let (inputs, fetch) = (self.accounts.lock().cpu_inputs.clone(), Fetch::begin(None));
         let read = |input: &Input| Some((input.target, counters.read(input, &fetch)?.growth));
         let growths: Vec<_> = inputs.values().filter_map(read).collect();
+        let _exclusion = between_fetches();
         if let Some(job) = self.accounts.lock().jobs.get_mut(&id) {
             for (metric, growth) in growths {
                 job.charge(metric, growth);
@@ -285,6 +302,7 @@ impl Accounting {
         are_read: bool,
         changed: Changed,
     ) {
+        let _exclusion = between_fetches();
         let (mut accounts, now) = (self.accounts.lock(), Instant::now());
         let owners = accounts.set_gpus(uses, now);
         if are_read || changed == Changed::DuringStall {
@@ -313,7 +331,7 @@ impl Accounting {
         // wakes the worker for another.
         self.lacks_first_reading.store(true, Ordering::SeqCst);
         let mut lacks_any = false;
-        for_each_cpu_input(&mut self.accounts.lock(), |accounts, input, fetch| {
+        self.for_each_cpu_input(&mut between_fetches(), |accounts, input, fetch| {
             if accounts.attribution(input).is_behind(input) {
                 if self.gate.is_open() {
                     accounts.charge_cpus(input, fetch);
@@ -323,17 +341,22 @@ impl Accounting {
         });
         self.lacks_first_reading.store(lacks_any, Ordering::SeqCst);
     }
-}
 
-/// Visits each CPU input. There may be thousands, so a waiting fetch gets the mutex after each one.
-fn for_each_cpu_input(
-    accounts: &mut MutexGuard<Accounts>,
-    mut visit: impl FnMut(&mut Accounts, &Input, &Fetch),
-) {
-    let (inputs, fetch) = (accounts.cpu_inputs.clone(), Fetch::begin(None));
-    for input in inputs.values() {
-        visit(accounts, input, &fetch);
-        MutexGuard::bump(accounts);
+    /// Visits each CPU input. There may be thousands, so a waiting fetch is let in now and then.
+    fn for_each_cpu_input(
+        &self,
+        exclusion: &mut MutexGuard<()>,
+        mut visit: impl FnMut(&mut Accounts, &Input, &Fetch),
+    ) {
+        let (inputs, fetch) = (self.accounts.lock().cpu_inputs.clone(), Fetch::begin(None));
+        let mut held_since = fetch.now;
+        for input in inputs.values() {
+            visit(&mut self.accounts.lock(), input, &fetch);
+            if held_since.elapsed() >= LONGEST_EXCLUSION {
+                MutexGuard::bump(exclusion);
+                held_since = Instant::now();
+            }
+        }
     }
 }
 

@@ -16,6 +16,10 @@ use crate::os::stopwatch::Stopwatch;
 /// for good near 2^48.
 const NEAR_OVERFLOW: u64 = 1 << 46;
 
+/// The least time between two readings of energy. RAPL is a side channel that grows with the
+/// sampling rate.
+const ENERGY_INTERVAL: Duration = Duration::from_millis(100);
+
 /// A counter's group, and its position in that group.
 #[derive(Clone, Copy)]
 pub struct MemberPosition {
@@ -150,10 +154,17 @@ impl EventGroup {
         self.is_resting
     }
 
-    /// Whether its counts may be served.
+    /// Whether a fetch that began at `now` has yet to read the group.
+    pub fn is_due(&self, now: Instant, min_interval: Duration) -> bool {
+        let interval =
+            if self.traits.is_energy { min_interval.max(ENERGY_INTERVAL) } else { min_interval };
+        self.read_at.is_none_or(|then| then < now && now - then >= interval)
+    }
+
+    /// Whether its counts may be served to a fetch that found it on.
     pub fn has_counts(&self) -> bool {
         let is_silent = self.watch.as_ref().is_some_and(ControllerWatch::is_silent);
-        self.on && self.scaling.is_current() && !self.is_frozen && !is_silent
+        self.alive && self.scaling.is_current() && !self.is_frozen && !is_silent
     }
 
     pub fn status(&self) -> GroupStatus {

@@ -15,7 +15,7 @@ mod totals;
 
 use std::time::{Duration, Instant};
 
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::metric::Values;
 use change::FetchTables;
@@ -26,10 +26,6 @@ use group::{EventGroup, MemberPosition};
 pub use open::{PATIENCE, is_transient};
 pub use sys::EventOpener;
 use totals::SeriesTotals;
-
-/// The least time between two readings of energy. RAPL is a side channel that grows with the
-/// sampling rate.
-const ENERGY_INTERVAL: Duration = Duration::from_millis(100);
 
 /// Which of a series' numbers a metric serves.
 #[derive(Clone, Copy, Debug)]
@@ -78,6 +74,17 @@ impl Leftovers {
     }
 }
 
+/// What the latest fetch found at its first metric. A hand-over cannot wait for a fetch to end, so
+/// the rest of that fetch is served from this.
+#[derive(Default)]
+struct FetchStart {
+    now: Option<Instant>,
+    counting: Counting,
+    min_interval: Duration,
+    /// The earlier values of the totals that a hand-over has added to since.
+    totals: FxHashMap<usize, SeriesTotals>,
+}
+
 #[derive(Default)]
 pub struct OpenCounters {
     groups: Vec<EventGroup>,
@@ -86,6 +93,9 @@ pub struct OpenCounters {
     buffer: Vec<u64>,
     counting: Counting,
     pub min_interval: Duration,
+    fetch: FetchStart,
+    /// The next fetch must read the groups again, whatever `min_interval` says.
+    have_readings_expired: bool,
     /// A reading showed a group to have died, starved, frozen, recovered or stopped sharing.
     has_status_changed: bool,
 }
@@ -154,6 +164,7 @@ impl OpenCounters {
     /// Switches groups on or off. What they have counted stays in the kernel until it is next read.
     pub fn switch(&mut self, counting: Counting) {
         if counting == Counting::Everything && self.counting != counting {
+            self.keep_controller_totals();
             // What was counted before the lock must not pass for a sign of life after it.
             self.read_where(Instant::now(), |group| group.is_controller);
             self.groups
@@ -161,15 +172,47 @@ impl OpenCounters {
                 .flat_map(|group| &mut group.watch)
                 .for_each(ControllerWatch::verify_again);
         }
+        // The next fetch must show the times as they will stand.
+        self.have_readings_expired |= self.counting != counting;
         self.counting = counting;
         for group in &mut self.groups {
             let on = counting.includes(group);
             if group.is_on() != on {
                 group.switch(on);
-                // The next fetch must show the times as they will stand.
-                expire(group);
             }
         }
+    }
+
+    /// Keeps the totals of the memory controllers that the latest fetch has a reading of.
+    fn keep_controller_totals(&mut self) {
+        let FetchStart { now: Some(now), min_interval, .. } = self.fetch else { return };
+        let controllers = self.groups.iter().filter(|group| group.watch.is_some());
+        let read = controllers.filter(|group| !group.is_due(now, min_interval));
+        for index in read.flat_map(|group| &group.feeds).map(|feed| feed.totals as usize) {
+            self.fetch.totals.entry(index).or_insert(self.totals[index]);
+        }
+    }
+
+    /// Call it before each metric of the fetch that began at `now`. Says whether this is the first.
+    pub fn note_fetch(&mut self, now: Instant) -> bool {
+        if self.fetch.now == Some(now) {
+            return false;
+        }
+        self.fetch = FetchStart {
+            now: Some(now),
+            counting: self.counting,
+            min_interval: self.min_interval,
+            totals: FxHashMap::default(),
+        };
+        if std::mem::take(&mut self.have_readings_expired) {
+            self.groups.iter_mut().for_each(expire);
+        }
+        true
+    }
+
+    /// Whether all groups were on at the first metric of the latest fetch.
+    pub fn was_counting(&self) -> bool {
+        self.fetch.counting == Counting::Everything
     }
 
     /// On each site whose groups the agent rotates, rests the active group and starts the next.
@@ -184,7 +227,7 @@ impl OpenCounters {
     }
 
     pub fn expire_readings(&mut self) {
-        self.groups.iter_mut().for_each(expire);
+        self.have_readings_expired = true;
     }
 
     /// Reads the chosen groups, however lately they were read.
@@ -210,15 +253,7 @@ impl OpenCounters {
         let mut has_read_controller = false;
         for source in &self.tables.sources[self.tables.series[series].sources.clone()] {
             let group = &mut self.groups[source.group];
-            if group.read_at >= Some(now) {
-                continue;
-            }
-            let interval = if group.traits.is_energy {
-                self.min_interval.max(ENERGY_INTERVAL)
-            } else {
-                self.min_interval
-            };
-            if group.read_at.is_none_or(|then| now - then >= interval) {
+            if group.is_due(now, self.fetch.min_interval) {
                 let before = condition(group);
                 group.read(now, &mut self.buffer, &mut self.totals);
                 self.has_status_changed |= condition(group) != before;
@@ -239,14 +274,14 @@ impl OpenCounters {
             Statistic::CountSoFar => {
                 group.is_alive() && !group.scaling.is_starved() && !group.is_frozen
             }
-            _ => group.has_counts(),
+            _ => self.fetch.counting.includes(group) && group.has_counts(),
         };
         for row in &self.tables.rows[self.tables.series[series].rows.clone()] {
             let sources = &self.tables.sources[row.sources.clone()];
             if !sources.iter().all(|source| is_valid(&self.groups[source.group])) {
                 continue;
             }
-            let totals = &self.totals[row.totals];
+            let totals = self.fetch.totals.get(&row.totals).unwrap_or(&self.totals[row.totals]);
             match statistic {
                 Statistic::Count | Statistic::CountSoFar => {
                     out.push(row.instance, totals.count.whole())
@@ -284,6 +319,7 @@ impl OpenCounters {
         statistic: Statistic,
         now: Instant,
     ) -> Option<u64> {
+        self.note_fetch(now);
         self.refresh(series, now);
         let sources = &self.tables.sources[self.tables.series[series].sources.clone()];
         let mut groups = sources.iter().map(|source| &self.groups[source.group]).peekable();
