@@ -25,8 +25,8 @@ pub struct Observation {
     /// Whether `lock.group` is set.
     pub has_group: bool,
     pub max_hold: Option<Duration>,
-    /// The revocations since the last pass. Each concerns every file that is not current.
-    pub notices: Vec<RevocationNotice>,
+    /// The revocations since the last pass.
+    pub revocations: Vec<Revoked>,
     /// Why the revocation that the last pass asked for has failed, if it has.
     pub revocation_error: Option<String>,
     /// The holds that an earlier agent knew of.
@@ -59,6 +59,13 @@ pub struct FileObservation {
     pub tickets: Tickets,
     /// What had been revoked in this file before the agent started.
     pub revoked_earlier: Resources,
+}
+
+/// A revocation that has been carried out.
+pub struct Revoked {
+    pub notice: RevocationNotice,
+    /// The lockfiles that it concerns, whose holders have been told.
+    pub lockfiles: Vec<Inode>,
 }
 
 /// A hold as the status of an earlier agent gives it. The unnamed holder has no pid or uid.

@@ -158,7 +158,7 @@ impl WatcherThread {
             self.upkeep.set_policy(policy);
             self.upkeep.reconcile();
             seen.earlier_holds.extend(self.upkeep.take_over());
-            seen.notices.extend(self.upkeep.new_notices());
+            seen.revocations.extend(self.upkeep.new_revocations());
             let is_unwatched = self.upkeep.files.lacks_events();
             self.reconcile_at =
                 now + if is_unwatched { UNWATCHED_REPAIR_INTERVAL } else { REPAIR_INTERVAL };
@@ -201,8 +201,9 @@ impl WatcherThread {
             self.upkeep.replace_agent_files(&actions.replace);
         }
         if let Some(notice) = actions.revoke {
-            self.next.revocation_error = self.upkeep.revoke(&notice).err().map(|e| e.to_string());
-            self.next.notices.push(notice);
+            let (revoked, error) = self.upkeep.revoke(notice);
+            self.next.revocations.push(revoked);
+            self.next.revocation_error = error.map(|error| error.to_string());
         }
         if actions.reads_table {
             self.table.ask(self.upkeep.files.targets());

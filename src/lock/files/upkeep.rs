@@ -13,7 +13,7 @@ use super::agent_file::{self, LockStatus, WatchedLockfile, open_regular};
 use super::revoke::{Revocation, Successor};
 use super::watched::{WatchedFile, WatchedFiles};
 use super::{access, former, pointers};
-use crate::lock::observation::EarlierHold;
+use crate::lock::observation::{EarlierHold, Revoked};
 use crate::lock::protocol::{
     ALIVE_BYTE, FileRole, Inode, Resources, RevocationNotice, agent_file_path, own_link,
     resolved_agent_file_path,
@@ -61,7 +61,10 @@ impl Upkeep {
 
     /// Opens whatever is now at the policy's paths, making what is missing.
     pub fn reconcile(&mut self) {
-        self.files.all.iter_mut().for_each(|file| file.is_current = false);
+        for file in &mut self.files.all {
+            file.was_obsolete = !file.is_current;
+            file.is_current = false;
+        }
         let last_status_file = std::mem::take(&mut self.condition).status_file;
         for (index, path) in self.policy.clone().paths.iter().enumerate() {
             if let Err(error) = self.track_pair(path, index == 0) {
@@ -265,43 +268,53 @@ impl Upkeep {
         self.reconcile();
     }
 
-    /// Puts new files in the place of all current ones. One that fails does not spare the rest.
-    pub fn revoke(&mut self, notice: &RevocationNotice) -> io::Result<()> {
+    /// Puts new files in the place of all current ones, and revokes the holds on the old ones. A
+    /// file that cannot be replaced gives an error, and does not spare the rest.
+    pub fn revoke(&mut self, notice: RevocationNotice) -> (Revoked, Option<io::Error>) {
         let mut outcome = Ok(());
         for path in &self.policy.clone().paths {
             let revoked = Revocation::prepare(path).and_then(|revocation| {
                 self.reconcile();
-                revocation.commit(notice)
+                revocation.commit(&notice)
             });
             outcome = outcome.and(revoked);
         }
         self.reconcile();
-        self.tell_holders(notice);
-        outcome
+        (self.tell_holders(notice, |_| true), outcome.err())
     }
 
-    /// The notices that have been posted since the last call, by `hwperf unlock` or another agent.
-    pub fn new_notices(&mut self) -> Vec<RevocationNotice> {
-        let mut notices = Vec::new();
+    /// The revocations whose notices `hwperf unlock` or another agent has posted since the last
+    /// call. Each also concerns the lockfiles that were replaced before the one with the notice.
+    pub fn new_revocations(&mut self) -> Vec<Revoked> {
+        let mut revocations = Vec::new();
         for index in 0..self.files.all.len() {
             let file = &self.files.all[index];
-            if file.is_lockfile() && !file.is_current {
-                for notice in RevocationNotice::all_in(&file.file) {
-                    if notice.revoked.without(self.files.all[index].noticed).any() {
-                        self.tell_holders(&notice);
-                        notices.push(notice);
-                    }
+            if !file.is_lockfile() || file.is_current {
+                continue;
+            }
+            let inode = file.target.inode;
+            let is_concerned = |file: &WatchedFile| file.was_obsolete || file.target.inode == inode;
+            for notice in RevocationNotice::all_in(&file.file) {
+                if notice.revoked.without(self.files.all[index].noticed).any() {
+                    revocations.push(self.tell_holders(notice, is_concerned));
                 }
             }
         }
-        notices
+        revocations
     }
 
-    /// A notice revokes the holds on all lockfiles that are no longer current, so it is posted in
-    /// each of them. One that has only left the config first loses its name to a new file, since a
-    /// notice must never reach those who open the file later.
-    fn tell_holders(&mut self, notice: &RevocationNotice) {
-        for file in self.files.all.iter_mut().filter(|f| f.is_lockfile() && !f.is_current) {
+    /// Posts a notice in the lockfiles that it concerns, among those that are no longer current.
+    /// One that has only left the config first loses its name to a new file, since a notice must
+    /// never reach those who open the file later.
+    fn tell_holders(
+        &mut self,
+        notice: RevocationNotice,
+        is_concerned: impl Fn(&WatchedFile) -> bool,
+    ) -> Revoked {
+        let mut lockfiles = Vec::new();
+        let obsolete = self.files.all.iter_mut().filter(|f| f.is_lockfile() && !f.is_current);
+        for file in obsolete.filter(|file| is_concerned(file)) {
+            lockfiles.push(file.target.inode);
             file.noticed = file.noticed.union(notice.revoked);
             if self.owner.is_none() {
                 continue;
@@ -313,6 +326,7 @@ impl Upkeep {
             }
             notice.post(&file.file).ok();
         }
+        Revoked { notice, lockfiles }
     }
 
     pub fn close(&mut self, inodes: &[Inode]) {

@@ -36,6 +36,8 @@ pub(super) struct WatchedFile {
     watch: Option<WatchDescriptor>,
     /// False once the file is deleted, replaced or out of the config.
     pub is_current: bool,
+    /// Whether the file was already not current before the files were last held against the config.
+    pub was_obsolete: bool,
     /// What the notices that have been read from a lockfile, or posted in it, have revoked.
     pub noticed: Resources,
     /// What had been revoked in a lockfile before the agent started.
@@ -115,6 +117,7 @@ impl WatchedFiles {
             target,
             watch,
             is_current: false,
+            was_obsolete: true,
             noticed: Resources::NONE,
             revoked_earlier: Resources::NONE,
             grant: None,

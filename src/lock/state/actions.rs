@@ -24,7 +24,7 @@ pub struct Actions {
     pub identify: BTreeMap<i32, Vec<Lock>>,
     /// The agent files to replace, so that users' locks on them mean nothing.
     pub replace: Vec<Inode>,
-    /// The revocation to carry out, whose notice belongs in the next observation.
+    /// The revocation to carry out, whose outcome belongs in the next observation.
     pub revoke: Option<RevocationNotice>,
     pub close: Vec<Inode>,
     /// Whether the status is now up to date for those who have asked for it.

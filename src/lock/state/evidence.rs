@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::file::Files;
+use super::files::Files;
 use super::lookups::Lookups;
 use crate::lock::locks::{Lock, LockKind, LockSet, MAX_LOCKS};
 use crate::lock::observation::{Scan, Sighting};
@@ -122,7 +122,7 @@ impl Evidence {
     /// The locks that the kernel has shown and that can still be there, revoked or not, each with
     /// the time at which it was shown.
     pub fn shown_locks(&self, files: &Files, now: Instant) -> Vec<(Lock, Instant)> {
-        let present = files.0.iter().flat_map(|file| file.present_locks()).map(|lock| (lock, now));
+        let present = files.iter().flat_map(|file| file.present_locks()).map(|lock| (lock, now));
         let listed = self.table.iter().flat_map(|(table, as_of)| {
             let remaining = |lock: Lock| files.get(lock.inode)?.remaining(lock, *as_of);
             table.iter().filter_map(remaining).map(|lock| (lock, *as_of))
@@ -140,11 +140,5 @@ impl Evidence {
     /// while others come and go, but its holder's descriptor cannot.
     pub fn named_locks(&self) -> impl Iterator<Item = Lock> {
         self.processes.values().flat_map(|report| &report.sighting.locks).copied()
-    }
-
-    /// How many flocks the last reading of the table showed on a file, whatever has happened since.
-    pub fn listed_flocks(&self, inode: Inode) -> usize {
-        let locks = self.table.iter().flat_map(|(table, _)| table.iter());
-        locks.filter(|lock| lock.inode == inode && lock.kind == LockKind::Flock).count()
     }
 }

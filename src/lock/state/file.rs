@@ -145,35 +145,3 @@ impl FileState {
         }
     }
 }
-
-/// Every watched file, the oldest first.
-#[derive(Default)]
-pub struct Files(pub Vec<FileState>);
-
-impl Files {
-    pub fn get(&self, inode: Inode) -> Option<&FileState> {
-        self.0.iter().find(|file| file.inode() == inode)
-    }
-
-    pub fn lockfiles(&self) -> impl Iterator<Item = &FileState> {
-        self.0.iter().filter(|file| file.is_lockfile())
-    }
-
-    pub fn may_hide_lock(&self) -> bool {
-        self.0.iter().any(FileState::may_hide_lock)
-    }
-
-    /// Whether a lock could come with no event to announce it.
-    pub fn may_be_open(&self) -> bool {
-        self.lockfiles().any(|file| !file.is_closed()) || self.0.iter().any(|f| !f.seen.is_watched)
-    }
-
-    pub fn is_on_lockfile(&self, lock: &Lock) -> bool {
-        self.get(lock.inode).is_some_and(FileState::is_lockfile)
-    }
-
-    /// The part of a lock that has not been revoked.
-    pub fn unrevoked(&self, lock: Lock) -> Option<Lock> {
-        lock.cut_to(Resources::BOTH.without(self.get(lock.inode)?.revoked))
-    }
-}

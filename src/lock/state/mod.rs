@@ -6,6 +6,7 @@
 mod actions;
 mod evidence;
 mod file;
+mod files;
 mod lookups;
 mod max_hold;
 mod poll;

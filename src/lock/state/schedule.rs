@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use super::evidence::{Evidence, Report};
-use super::file::{FileState, Files};
+use super::file::FileState;
+use super::files::Files;
 use super::lookups::{Lookups, Wanted};
 use super::poll::{self, Activity};
 use crate::lock::locks::{Lock, LockKind, by_pid};

@@ -5,14 +5,14 @@ use std::time::{Duration, Instant};
 
 use super::actions::{Actions, Event};
 use super::evidence::Evidence;
-use super::file::{FileState, Files, Opens};
+use super::files::Files;
 use super::lookups::Lookups;
 use super::max_hold::MaxHold;
 use super::schedule::{self, Changes};
 use super::switch::{Inputs, Switch};
-use crate::lock::locks::{Lock, LockKind, asked_by, by_pid};
-use crate::lock::observation::{Extent, Observation};
-use crate::lock::protocol::{Inode, Marks, Resource, Resources, RevocationNotice};
+use crate::lock::locks::{Lock, LockKind, by_pid};
+use crate::lock::observation::{Extent, Observation, Revoked};
+use crate::lock::protocol::{Marks, Resource, Resources, RevocationNotice};
 use crate::lock::record::holders::{Holders, Named, Present};
 use crate::lock::ticket::Tickets;
 use crate::os::rate_limit::RateLimit;
@@ -24,8 +24,6 @@ const SWITCH_SHARE: u32 = 100;
 const RESUME_BURST: Duration = Duration::from_secs(5);
 /// How long `hwperf status` is kept waiting for the names of new holders.
 const STATUS_PATIENCE: Duration = Duration::from_millis(250);
-/// The most files that are kept open although no lock on them counts.
-const MAX_UNUSED_FILES: usize = 64;
 
 pub struct State {
     files: Files,
@@ -46,38 +44,48 @@ pub struct State {
 
 /// Decides everything about the lock. The result depends on nothing but the arguments.
 pub fn step(state: &mut State, mut seen: Observation, now: Instant) -> Actions {
-    let mut events = Vec::new();
-    let new_locks = state.take_files(&mut seen, now);
-    for notice in std::mem::take(&mut seen.notices) {
-        events.extend(state.take_notice(notice, now));
+    // First the observation is taken in: the files, the revocations, and the look-ups' answers.
+    let new_locks = state.files.update(std::mem::take(&mut seen.files), seen.has_lost_events, now);
+    if !new_locks.is_empty() || state.files.iter().any(|file| file.used_at == now) {
+        state.changes.note(&state.files, now);
     }
-    let newest_file = state.files.0.iter().map(|file| file.added_at).max();
+    let mut events = Vec::new();
+    for revoked in std::mem::take(&mut seen.revocations) {
+        events.extend(state.take_revocation(revoked, now));
+    }
+    let newest_file = state.files.iter().map(|file| file.added_at).max();
     let had_listed_all = newest_file.is_some_and(|added| state.lookups.table.has_seen(added));
     state.take_answers(&mut seen, now);
 
+    // From that follows which locks there are, and who holds those that count.
     let shown = state.evidence.shown_locks(&state.files, now);
     let locks: Vec<_> =
         shown.iter().map(|(lock, _)| *lock).chain(state.evidence.named_locks()).collect();
-    state.recount_opens(&locks);
+    state.files.recount(&locks, &state.evidence.open_files, &state.lookups);
     let mut replace = Vec::new();
     if seen.has_group {
-        replace = state.disregard_agent_files(&locks);
+        replace = state.files.disregard_agent_files(&locks);
     } else {
-        state.lift_revocations(&locks);
+        // Under `lock.group` an old lockfile may have been opened before the group was set.
+        state.files.lift_revocations(&locks, &state.lookups);
     }
-
     let present = state.present(shown, &locks, had_listed_all);
     let shown_locks = present.shown.iter().map(|(lock, _)| *lock).collect();
     let mut hold_events = Vec::new();
     let has_record_changed =
         state.holders.follow(present, now, &mut hold_events) | !seen.user_names.is_empty();
+    if state.lists_every_holder() {
+        state.holders.earlier.clear();
+    }
 
+    // Then come the decisions, and last the look-ups and the time of the next pass.
     let was_counting = state.those(Switch::is_counting);
     state.follow_demand(&locks, &seen, now);
     events.extend(state.switch(&seen, now));
     let revoke = state.enforce_max_hold(&seen, now);
     let identify = state.to_identify(new_locks);
-    let close = state.close_files(&seen);
+    let is_idle = !state.asked.any() && !state.files.may_be_open() && !seen.has_other_agent;
+    let close = state.files.close(&locks, is_idle, seen.has_group);
     let answers_status = state.answer_status(seen.is_status_asked, now);
 
     let plan = schedule::plan(
@@ -114,7 +122,10 @@ pub fn step(state: &mut State, mut seen: Observation, now: Instant) -> Actions {
         hold_events,
         events,
         answered_tickets: state.recorded_tickets(&identify),
-        marks: state.marks(),
+        marks: Marks {
+            in_use: state.those(Switch::is_marked),
+            except_in: state.files.revoked_agent_files(),
+        },
         identify,
         replace,
         revoke,
@@ -159,34 +170,10 @@ impl State {
         Resources::those(|resource| is_so(&self.switches[resource as usize]))
     }
 
-    /// Takes in the files. Returns the locks that were certainly taken since the last step.
-    fn take_files(&mut self, seen: &mut Observation, now: Instant) -> Vec<Lock> {
-        let mut known = std::mem::take(&mut self.files.0);
-        let mut new_locks = Vec::new();
-        for file in std::mem::take(&mut seen.files) {
-            self.files.0.push(match known.iter().position(|own| own.inode() == file.inode) {
-                Some(index) => {
-                    let mut own = known.swap_remove(index);
-                    new_locks.extend(own.update(file, seen.has_lost_events, now));
-                    own
-                }
-                None => FileState::new(file, now),
-            });
-        }
-        if !new_locks.is_empty() || self.files.0.iter().any(|file| file.used_at == now) {
-            self.changes.note(&self.files, now);
-        }
-        new_locks
-    }
-
-    /// A notice revokes the holds on all files that are no longer current.
-    fn take_notice(&mut self, notice: RevocationNotice, now: Instant) -> Option<Event> {
-        for file in self.files.0.iter_mut().filter(|file| !file.seen.is_current) {
-            // An old agent file can be ignored: a hold that goes on is still seen on the lockfile.
-            let revoked = if file.is_lockfile() { notice.revoked } else { Resources::BOTH };
-            file.revoked = file.revoked.union(revoked);
-            file.revoked_at = now;
-        }
+    /// Gives an event if the revocation takes anything back.
+    fn take_revocation(&mut self, revoked: Revoked, now: Instant) -> Option<Event> {
+        let Revoked { notice, lockfiles } = revoked;
+        self.files.revoke(notice.revoked, &lockfiles, now);
         self.changes.note(&self.files, now);
         let resources = notice.revoked.intersection(self.asked);
         self.asked = self.asked.without(resources);
@@ -198,8 +185,8 @@ impl State {
         if let Some(answer) = seen.table.take()
             && let Some(as_of) = self.lookups.finish_table(&answer, now)
         {
-            let has_changed = self.evidence.take_table(answer.found, as_of, now);
-            if self.check_opens_against_table(as_of, now) || has_changed {
+            let has_lost_count = self.files.check_counts(&answer.found, as_of, now);
+            if self.evidence.take_table(answer.found, as_of, now) || has_lost_count {
                 self.changes.note(&self.files, now);
             }
         }
@@ -225,85 +212,12 @@ impl State {
         }
     }
 
-    /// inotify can merge the events of two opens at the same instant. Gives up each count that is
-    /// too low for the locks in a table read as of `as_of`, and says whether there was one.
-    fn check_opens_against_table(&mut self, as_of: Instant, now: Instant) -> bool {
-        let mut has_lost_count = false;
-        for file in self.files.0.iter_mut().filter(|file| file.used_at <= as_of) {
-            let flocks = self.evidence.listed_flocks(file.inode());
-            if let Opens::Known(opens) = file.opens
-                && flocks > 0
-                && flocks + file.seen.tickets.found.len() > opens
-            {
-                file.lose_count(now);
-                has_lost_count = true;
-            }
-        }
-        has_lost_count
-    }
-
-    /// The one way for a count of opens to become known, or to be corrected: since the lockfile
-    /// was last used, both look-ups have found no descriptor of it and no lock on it.
-    fn recount_opens(&mut self, locks: &[Lock]) {
-        let Lookups { table, all_processes, .. } = &self.lookups;
-        for file in self.files.0.iter_mut().filter(|f| f.is_lockfile() && f.seen.is_watched) {
-            // An agent without the privilege to see every process would never get a first count.
-            let is_scanned = if file.has_been_counted {
-                all_processes.has_seen_all(file.used_at)
-            } else {
-                all_processes.has_seen(file.used_at)
-            };
-            if is_scanned
-                && table.has_seen(file.used_at)
-                && !self.evidence.open_files.contains(&file.inode())
-                && locks.iter().all(|lock| lock.inode != file.inode())
-            {
-                file.opens = Opens::Known(0);
-                file.has_been_counted = true;
-            }
-        }
-    }
-
-    /// Once its revoked locks are gone, a new one on a lockfile that was kept open is honoured.
-    /// This is not done under `lock.group`, since the file may have been opened before that was set.
-    fn lift_revocations(&mut self, locks: &[Lock]) {
-        for file in self.files.0.iter_mut().filter(|f| f.is_lockfile() && f.revoked.any()) {
-            if !file.may_hide_lock() || self.lookups.have_sought_flocks(file.revoked_at) {
-                let left = asked_by(locks.iter().filter(|lock| lock.inode == file.inode()));
-                file.revoked = file.revoked.intersection(left);
-            }
-        }
-    }
-
-    /// What the locks on the lockfiles ask for, unless they are revoked.
-    fn asked_on_lockfiles(&self, locks: &[Lock]) -> Resources {
-        let on_lockfiles = locks.iter().filter(|lock| self.files.is_on_lockfile(lock));
-        on_lockfiles.filter_map(|&lock| self.files.unrevoked(lock)).map(|l| l.resources).collect()
-    }
-
-    /// Anybody can lock an agent file, so that alone must not get round `lock.group`. Revokes such
-    /// locks on old agent files, and returns the current ones that have to be replaced first.
-    fn disregard_agent_files(&mut self, locks: &[Lock]) -> Vec<Inode> {
-        let on_lockfiles = self.asked_on_lockfiles(locks);
-        let mut replace = Vec::new();
-        for file in self.files.0.iter_mut().filter(|file| !file.is_lockfile()) {
-            if !file.locked().without(on_lockfiles).any() {
-                continue;
-            }
-            if file.seen.is_current {
-                replace.push(file.inode());
-            } else {
-                file.revoked = Resources::BOTH;
-            }
-        }
-        replace
-    }
-
     /// The locks that count, and the processes that have them.
     fn present(&self, shown: Vec<(Lock, Instant)>, locks: &[Lock], are_new: bool) -> Present {
         // Whoever waits for a hand-over locks an agent file too, so such a lock is a hold only
         // where nothing else asks for the resource.
-        let not_asked = Resources::BOTH.without(self.asked_on_lockfiles(locks));
+        let on_lockfiles = self.files.asked(locks, |lock| self.files.is_on_lockfile(lock));
+        let not_asked = Resources::BOTH.without(on_lockfiles);
         let counted = |lock: Lock| {
             let lock = self.files.unrevoked(lock)?;
             if self.files.is_on_lockfile(&lock) { Some(lock) } else { lock.cut_to(not_asked) }
@@ -322,8 +236,7 @@ impl State {
     }
 
     fn follow_demand(&mut self, locks: &[Lock], seen: &Observation, now: Instant) {
-        let unrevoked = locks.iter().filter_map(|&lock| self.files.unrevoked(lock));
-        let asked: Resources = unrevoked.map(|lock| lock.resources).collect();
+        let asked = self.files.asked(locks, |_| true);
         if asked != self.asked {
             self.asked = asked;
             self.changes.note(&self.files, now);
@@ -332,17 +245,12 @@ impl State {
             let is_wanted = asked.has(resource) || seen.has_other_agent;
             self.switches[resource as usize].follow_demand(is_wanted, now);
         }
-        let has_found_all = self.lookups.have_sought_flocks(self.changes.last_in_doubt);
-        if has_found_all && !self.holders.is_naming() {
-            self.holders.earlier.clear();
-        }
     }
 
     /// As of when flocks have yet to be sought, before a resource that seems free may be used.
     fn awaits_flocks(&self, resource: Resource) -> Option<Instant> {
         let free_since = self.switches[resource as usize].free_since?;
-        let doubtful =
-            self.files.0.iter().filter(|f| f.may_hide_lock() && !f.revoked.has(resource));
+        let doubtful = self.files.iter().filter(|f| f.may_hide_lock() && !f.revoked.has(resource));
         let moment = doubtful.map(|file| free_since.max(file.added_at)).max()?;
         (!self.lookups.have_sought_flocks(moment)).then_some(moment)
     }
@@ -361,7 +269,7 @@ impl State {
         self.resumes.spend(now, seen.switch_time.min(RESUME_COST) * SWITCH_SHARE);
         let may_resume =
             if self.resumes.is_ready(now) { self.confirmed_free() } else { Resources::NONE };
-        let refusals = self.files.0.iter().map(|f| f.seen.refused_marks.without(f.revoked));
+        let refusals = self.files.iter().map(|f| f.seen.refused_marks.without(f.revoked));
         let refused: Resources = refusals.collect();
         let was_handed_over = self.those(|switch| switch.is_handed_over);
         for resource in Resource::ALL {
@@ -382,12 +290,6 @@ impl State {
         let begins = || Event::HandedOver { resources: begun, to: self.holders.describe(begun) };
         let events = [begun.any().then(begins), ended.any().then_some(Event::Resumed(ended))];
         events.into_iter().flatten().collect()
-    }
-
-    fn marks(&self) -> Marks {
-        let is_left = |file: &&FileState| !file.is_lockfile() && file.revoked == Resources::BOTH;
-        let except_in = self.files.0.iter().filter(is_left).map(FileState::inode).collect();
-        Marks { in_use: self.those(Switch::is_marked), except_in }
     }
 
     fn enforce_max_hold(&mut self, seen: &Observation, now: Instant) -> Option<RevocationNotice> {
@@ -426,24 +328,8 @@ impl State {
         }
     }
 
-    /// Picks the files to close among those that are no longer current, and forgets them.
-    fn close_files(&mut self, seen: &Observation) -> Vec<Inode> {
-        let is_idle = !self.asked.any() && !self.files.may_be_open() && !seen.has_other_agent;
-        let is_revoked = |file: &FileState| file.revoked == Resources::BOTH;
-        let is_unused =
-            |file: &FileState| is_revoked(file) || (file.is_closed() && !file.locked().any());
-        let obsolete = self.files.0.iter().filter(|file| !file.seen.is_current);
-        let mut excess = obsolete.filter(|f| is_unused(f)).count().saturating_sub(MAX_UNUSED_FILES);
-        let closed = self.files.0.extract_if(.., |file| {
-            if file.seen.is_current {
-                return false;
-            }
-            let is_excess = excess > 0 && is_unused(file);
-            excess -= usize::from(is_excess);
-            // Under `lock.group` a revocation is never lifted, so the lockfile is of no more use.
-            is_idle || is_excess || (seen.has_group && file.is_lockfile() && is_revoked(file))
-        });
-        closed.map(|file| file.inode()).collect()
+    fn lists_every_holder(&self) -> bool {
+        self.lookups.have_sought_flocks(self.changes.last_in_doubt) && !self.holders.is_naming()
     }
 
     /// Says whether the status is to be answered now: when every holder is in it, or in good time.
@@ -451,8 +337,7 @@ impl State {
         if is_asked {
             self.status_asked_at.get_or_insert(now);
         }
-        let is_settled = self.lookups.have_sought_flocks(self.changes.last_in_doubt)
-            && !self.holders.is_naming();
+        let is_settled = self.lists_every_holder();
         self.status_asked_at.take_if(|at| is_settled || now >= *at + STATUS_PATIENCE).is_some()
     }
 }

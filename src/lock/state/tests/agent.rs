@@ -4,10 +4,10 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use super::world::{Stage, World};
+use super::world::{Stage, User, World};
 use crate::lock::locks::{LockSet, asked_by};
 use crate::lock::observation::{
-    Answer, EarlierHold, Extent, FileObservation, Observation, Scan, ScanRequest,
+    Answer, EarlierHold, Extent, FileObservation, Observation, Revoked, Scan, ScanRequest,
 };
 use crate::lock::protocol::{FileRole, Inode, Marks, Resources, RevocationNotice};
 use crate::lock::state::{Actions, State, step};
@@ -20,6 +20,7 @@ pub struct OpenFile {
     pub closes: usize,
     /// The bytes that the agent has write-locked.
     pub marked: Resources,
+    was_obsolete: bool,
     noticed: Resources,
     revoked_earlier: Resources,
 }
@@ -117,14 +118,8 @@ impl Agent {
     }
 
     fn observe(&mut self, world: &mut World) -> Observation {
+        self.reconcile(world);
         let mut seen = std::mem::take(&mut self.next);
-        let unread =
-            |(&inode, file): (&Inode, &OpenFile)| world.noticed(inode).without(file.noticed);
-        let revoked: Resources = self.files.iter().map(unread).collect();
-        if revoked.any() {
-            self.tell_holders(revoked, world);
-            seen.notices.push(RevocationNotice { revoked, cause: "by root".into() });
-        }
         for (&inode, file) in &mut self.files {
             let role = World::role(inode);
             let mut refused_marks = Resources::NONE;
@@ -169,8 +164,7 @@ impl Agent {
             world.lockfile.number = world.new_number();
             world.agent_file.number = world.new_number();
             self.open_current_files(world);
-            self.tell_holders(notice.revoked, world);
-            self.next.notices.push(notice);
+            self.tell_holders(notice, |_, _| true, world);
         }
         let targets = || self.files.keys().copied().collect();
         if actions.reads_table {
@@ -185,7 +179,10 @@ impl Agent {
     }
 
     fn assert_all_had_their_time(&self, revoked: Resources, world: &World) {
-        for user in world.users.iter().filter(|user| matches!(user.stage, Stage::Running(_))) {
+        // Other locks can be hidden for as long as look-ups hang, which max_hold does not wait for.
+        let is_recorded =
+            |user: &&User| user.way.takes_ticket() && matches!(user.stage, Stage::Running(_));
+        for user in world.users.iter().filter(is_recorded) {
             if user.resources().without(user.revoked).intersection(revoked).any() {
                 let age = world.now - user.locked_at;
                 assert!(Some(age) >= self.max_hold, "a hold of {age:?} is cut short: {user:?}");
@@ -193,13 +190,35 @@ impl Agent {
         }
     }
 
-    fn tell_holders(&mut self, revoked: Resources, world: &mut World) {
-        for (&inode, file) in &mut self.files {
-            if World::role(inode) == FileRole::Lockfile && !world.is_current(inode) {
-                file.noticed = file.noticed.union(revoked);
-                world.post_notice(inode, revoked);
+    /// Finds the files that have been replaced, and the notices in them.
+    pub fn reconcile(&mut self, world: &mut World) {
+        for inode in self.files.keys().copied().collect::<Vec<_>>() {
+            let revoked = world.noticed(inode).without(self.files[&inode].noticed);
+            if revoked.any() {
+                let notice = RevocationNotice { revoked, cause: "by root".into() };
+                self.tell_holders(notice, |own, file| file.was_obsolete || own == inode, world);
             }
         }
+        self.files.iter_mut().for_each(|(&own, file)| file.was_obsolete = !world.is_current(own));
+    }
+
+    fn tell_holders(
+        &mut self,
+        notice: RevocationNotice,
+        is_concerned: impl Fn(Inode, &OpenFile) -> bool,
+        world: &mut World,
+    ) {
+        let mut lockfiles = Vec::new();
+        for (&inode, file) in &mut self.files {
+            let is_old_lockfile =
+                World::role(inode) == FileRole::Lockfile && !world.is_current(inode);
+            if is_old_lockfile && is_concerned(inode, file) {
+                file.noticed = file.noticed.union(notice.revoked);
+                world.post_notice(inode, notice.revoked);
+                lockfiles.push(inode);
+            }
+        }
+        self.next.revocations.push(Revoked { notice, lockfiles });
     }
 
     /// The sources notice the gates that have closed.

@@ -69,6 +69,7 @@ impl Node {
     pub fn move_lockfile(&mut self) {
         self.legacy.lockfiles.push(self.world.lockfile);
         self.replace_files();
+        self.with_agent(Agent::reconcile);
         self.start();
     }
 
@@ -77,11 +78,13 @@ impl Node {
         self.with_agent(|agent, world| {
             world.lockfile.number = world.new_number();
             agent.open_current_files(world);
+            agent.reconcile(world);
         });
     }
 
-    /// `hwperf unlock`.
+    /// `hwperf unlock`, which waits until the agent has opened the new files.
     pub fn revoke(&mut self) {
+        self.with_agent(Agent::reconcile);
         let old = self.world.lockfile;
         self.replace_files();
         self.world.post_notice(old, Resources::BOTH);
@@ -138,11 +141,13 @@ impl Node {
                 self.world.user(pid).locked_at = self.world.now;
                 Stage::Locked
             }
-            (Way::Tool(_), Stage::Locked) if user.lockfile == self.world.lockfile => {
+            (way, Stage::Locked) if way.waits() => {
+                if user.lockfile != self.world.lockfile {
+                    return self.start_again(user);
+                }
                 self.raise_event(self.world.agent_file, true);
                 Stage::Waiting(self.world.agent_file)
             }
-            (Way::Tool(_), Stage::Locked) => return self.start_again(user),
             (_, Stage::Waiting(file)) => {
                 let open_file = agent.and_then(|agent| agent.files.get(&file));
                 if open_file.is_some_and(|open| open.marked.intersection(user.resources()).any()) {
@@ -150,8 +155,9 @@ impl Node {
                 }
                 Stage::Granted(file)
             }
-            (_, Stage::Granted(file)) => {
-                let answering = agent.filter(|agent| agent.files.contains_key(&file));
+            (way, Stage::Granted(file)) => {
+                let answering =
+                    agent.filter(|agent| way.takes_ticket() && agent.files.contains_key(&file));
                 let ticket = (user.ticket(), pid);
                 if answering.is_some_and(|agent| !agent.answered.found.contains(&ticket)) {
                     return false;
@@ -173,10 +179,10 @@ impl Node {
         true
     }
 
-    /// A user other than `hwperf lock` lets go of the lock, and keeps the file open.
+    /// A user who did not wait lets go of the lock, and keeps the file open.
     pub fn let_go(&mut self, pid: i32) {
         let user = self.world.user(pid);
-        if !matches!(user.way, Way::Tool(_)) {
+        if !user.way.waits() {
             user.stage = Stage::Opened;
             user.revoked = Resources::NONE;
         }

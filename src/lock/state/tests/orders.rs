@@ -20,7 +20,8 @@ const SETTLING: Duration = Duration::from_secs(100);
 #[derive(Clone, Debug)]
 enum Happening {
     Open(Way),
-    OpenAndLock(Way),
+    /// A new user goes as far as is possible before the agent next runs.
+    Lock(Way),
     Advance(Index),
     AdvanceAll,
     LetGo(Index),
@@ -49,7 +50,8 @@ enum Happening {
 fn way() -> impl Strategy<Value = Way> {
     let resources = || (1..=3_u64).prop_map(Resources::from_bits);
     prop_oneof![
-        5 => resources().prop_map(Way::Tool),
+        4 => resources().prop_map(Way::Tool),
+        2 => resources().prop_map(Way::Waiter),
         1 => resources().prop_map(Way::Posix),
         1 => resources().prop_map(Way::Ofd),
         2 => Just(Way::Flock),
@@ -63,7 +65,7 @@ fn happening() -> impl Strategy<Value = Happening> {
         .prop_map(|(table, scan)| Proc { table, scan });
     let by_users = prop_oneof![
         2 => way().prop_map(Open),
-        4 => way().prop_map(OpenAndLock),
+        4 => way().prop_map(Lock),
         4 => any::<Index>().prop_map(Advance),
         6 => Just(AdvanceAll),
         1 => any::<Index>().prop_map(LetGo),
@@ -106,9 +108,9 @@ impl Node {
         match happening {
             Advance(_) | LetGo(_) | PassOn(_) | End(_) if pids.is_empty() => {}
             Open(way) => _ = self.open(way),
-            OpenAndLock(way) => {
+            Lock(way) => {
                 let pid = self.open(way);
-                self.advance(pid);
+                (0..4).for_each(|_| _ = self.advance(pid));
             }
             Advance(user) => _ = self.advance(*user.get(&pids)),
             AdvanceAll => pids.into_iter().for_each(|pid| _ = self.advance(pid)),

@@ -13,6 +13,8 @@ use crate::lock::ticket::{Ticket, Tickets};
 pub enum Way {
     /// `hwperf lock`, which takes a ticket and waits for the hand-over.
     Tool(Resources),
+    /// A program that takes no ticket, but waits for the hand-over as `hwperf lock` does.
+    Waiter(Resources),
     Posix(Resources),
     Ofd(Resources),
     Flock,
@@ -20,10 +22,20 @@ pub enum Way {
     MappedFlock,
 }
 
+impl Way {
+    pub fn waits(self) -> bool {
+        matches!(self, Self::Tool(_) | Self::Waiter(_))
+    }
+
+    pub fn takes_ticket(self) -> bool {
+        matches!(self, Self::Tool(_))
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Stage {
     Opened,
-    /// The lockfile is locked. Only `hwperf lock` goes further.
+    /// The lockfile is locked. Only those who wait for the hand-over go further.
     Locked,
     /// The user waits for a read lock on this agent file.
     Waiting(Inode),
@@ -51,7 +63,10 @@ impl User {
     pub fn resources(&self) -> Resources {
         match self.way {
             _ if self.stage == Stage::Opened => Resources::NONE,
-            Way::Tool(resources) | Way::Posix(resources) | Way::Ofd(resources) => resources,
+            Way::Tool(resources)
+            | Way::Waiter(resources)
+            | Way::Posix(resources)
+            | Way::Ofd(resources) => resources,
             Way::Flock | Way::MappedFlock => Resources::BOTH,
         }
     }
@@ -73,7 +88,7 @@ impl User {
         let mut locks = match self.way {
             _ if self.stage == Stage::Opened => vec![],
             Way::Tool(_) => vec![own(LockKind::Ticket), own(LockKind::Posix)],
-            Way::Posix(_) => vec![own(LockKind::Posix)],
+            Way::Waiter(_) | Way::Posix(_) => vec![own(LockKind::Posix)],
             Way::Ofd(_) => vec![lock(self.lockfile, LockKind::Ofd, 0)],
             Way::Flock | Way::MappedFlock => {
                 vec![lock(self.lockfile, LockKind::Flock, self.opener)]
@@ -161,7 +176,7 @@ impl World {
 
     pub fn tickets(&self, inode: Inode) -> Tickets {
         let has_ticket = |user: &&User| {
-            user.lockfile == inode && matches!(user.way, Way::Tool(_)) && user.resources().any()
+            user.lockfile == inode && user.way.takes_ticket() && user.resources().any()
         };
         let mut found: Vec<_> =
             self.users.iter().filter(has_ticket).map(|user| (user.ticket(), user.pid)).collect();
