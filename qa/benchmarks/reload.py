@@ -25,7 +25,7 @@ from harness.pmcd import Pmcd
 
 CHANGED, UNCHANGED = 1500, 8
 COUNTERS = (CHANGED + UNCHANGED) * CPUS
-# A removed event stays open while it leads a group, and the next reload may use it again.
+# A 0.2 agent, measured with --against, keeps a removed event open while that leads a group.
 SPARE = 8
 TRIALS = int(os.environ.get("HWPERF_BENCH_TRIALS", 30))
 # These never occur, so that 1,500 of them do not slow the programs that are timed.
