@@ -12,6 +12,7 @@ mod os;
 mod pcp;
 mod report;
 mod settings;
+mod slurm;
 mod source;
 mod text;
 mod verify;

@@ -14,6 +14,7 @@ LEAVES = {
     "metric": set(),
     "os": {"text"},
     "settings": {"os", "text"},
+    "slurm": {"os", "text"},
     "source::nvml": {"os", "text"},
 }
 # In these, and in every directory below them, no import cycle joins the children.

@@ -16,7 +16,9 @@ pub const FINALS: &[MetricId] = &[
     GPU_RESERVED, GPU_OPENED,
     MEMORY_PEAK, MEMORY_LIMIT,
     SOCKETS, TRAFFIC_ENABLED, TRAFFIC_READ, TRAFFIC_WRITE, TRAFFIC_TOTAL, ENERGY_ENABLED,
-    ENERGY_PACKAGE, ENERGY_DRAM,
+    ENERGY_PACKAGE, ENERGY_DRAM, SOCKET_SHARED_TIME,
+    NAME, ACCOUNT, PARTITION, CLUSTER_NAME, ARRAY_ID, HET_ID, SLUID, NODES, RESTARTS,
+    ALLOCATION_START, BOOT, SUSPENDED_TIME, CPU_GRANTED, CPU_CORES, GPU_GRANTED, GPU_MIG,
 ];
 
 const CLUSTER: u32 = 4;
@@ -53,8 +55,10 @@ pub fn fixed_metrics() -> Vec<Metric> {
     let table = table();
     let finals = table.iter().filter(|metric| FINALS.contains(&metric.id)).map(|metric| {
         let which = match metric.id {
-            CPU_LIST | CPU_COUNT | SOCKETS => "The last value of NAME while the job had any",
-            GPU_LIST | GPU_COUNT | GPU_RESERVED => {
+            CPU_LIST | CPU_COUNT | CPU_GRANTED | CPU_CORES | SOCKETS => {
+                "The last value of NAME while the job had any"
+            }
+            GPU_LIST | GPU_COUNT | GPU_RESERVED | GPU_MIG => {
                 "As NAME, for all the GPUs that the job ever held"
             }
             _ => "The final value of NAME",
@@ -78,27 +82,29 @@ metrics! {
      dead jobs have left behind.";
     COUNT = (4, 2) "count" U32 Instant Unit::COUNT,
     "Jobs on this node",
-    "How many cgroups match jobs.cgroups, and so have an instance.";
+    "Those with a cgroup that matches jobs.cgroups, and those that the prolog has announced.";
     SEEN = (4, 3) "seen" U64 Counter Unit::COUNT,
     "Jobs that have appeared",
     "Counted since the agent started. It shows jobs that came and went between two samples.";
 
     ID = (4, 10) "id" [JOBS] String Instant Unit::NONE,
     "The scheduler's name for the job",
-    "The name of the job's cgroup without a leading job_. Also the label \"jobid\".";
+    "Slurm's job number, or else the name of the job's cgroup without a leading job_. Also the \
+     label \"jobid\".";
     UID = (4, 11) "uid" [JOBS] U32 Instant Unit::NONE,
     "User id of the job's owner",
-    "From a uid_N in the cgroup's path, else the cgroup's owner, else the job's processes. No \
-     value until one of them gives it. Also the label \"uid\".";
+    "From the prolog, else a uid_N in the cgroup's path, else the cgroup's owner, else the job's \
+     processes. No value until one of them gives it. Also the label \"uid\".";
     USER = (4, 12) "user" [JOBS] String Instant Unit::NONE,
     "Login name of the job's owner",
     "No value if the name service does not know hwperf.job.uid. Also the label \"user\".";
     CGROUP = (4, 13) "cgroup" [JOBS] String Instant Unit::NONE,
     "Path of the job's cgroup",
-    "The directory that matched jobs.cgroups; the first, if the job is in several hierarchies.";
+    "The directory that matched jobs.cgroups; the first, if the job is in several hierarchies. \
+     No value before the first step of a job that only the prolog has announced.";
     AGE = (4, 14) "age" [JOBS] U64 Counter Unit::NANOSECONDS,
     "Time since the job appeared",
-    "For a job that is older than the agent, the time since the agent started. It goes on under \
+    "The time since hwperf.job.appeared, by a clock that never steps. It goes on under \
      the lock, so hwperf.job.cpu.enabled divided by it is the share of the job that was measured.";
     RUN = (4, 15) "run" [JOBS] U32 Instant Unit::NONE,
     "Number that tells this run of the job from others",
@@ -106,10 +112,10 @@ metrics! {
      the agent restarts, and is the run's instance id under hwperf.job.ended.";
     START = (4, 16) "start" [JOBS] Double Instant Unit::SECONDS,
     "When the job started",
-    "The time at which its cgroup was made, since the epoch.";
+    "The time at which its prolog ran on this node, or else its cgroup was made; since the epoch.";
     APPEARED = (4, 17) "appeared" [JOBS] U64 Counter Unit::MICROSECONDS,
     "When the agent's counters for the job started from 0",
-    "Since the epoch. It moves only when the job is run again or the agent restarts, so no rate \
+    "Since the epoch. It moves only when the job is run again or the agent has crashed, so no rate \
      holds across a change of it. It is a counter so that PCP shows that change all through a gap.";
     LOCK_TIME = (4, 18) "lock_time" [JOBS] U64 Counter Unit::NANOSECONDS,
     "Time for which the CPU counters were locked while the job ran",
@@ -119,9 +125,50 @@ metrics! {
     "1 if it has had no process for 30 s, or has none while another job runs on its CPUs. It \
      then claims no CPU and no GPU.";
 
+    NAME = (4, 80) "name" [JOBS] String Instant Unit::NONE,
+    "The name that the user gave to the job",
+    "From the environment of its first task, cut to 200 characters. No value if it is not known.";
+    ACCOUNT = (4, 81) "account" [JOBS] String Instant Unit::NONE,
+    "The account that the job is charged to",
+    "From the prolog, else the environment of its first task. No value if it is not known.";
+    PARTITION = (4, 82) "partition" [JOBS] String Instant Unit::NONE,
+    "The partition in which the job runs",
+    "From the prolog, else the environment of its first task. No value if it is not known.";
+    CLUSTER_NAME = (4, 83) "cluster" [JOBS] String Instant Unit::NONE,
+    "The cluster whose scheduler runs the job",
+    "From the prolog, else the environment of its first task. No value if it is not known.";
+    ARRAY_ID = (4, 84) "array_id" [JOBS] String Instant Unit::NONE,
+    "The job's id as a task of an array",
+    "Such as 4711_3, from the environment of its first task. No value for other jobs.";
+    HET_ID = (4, 85) "het_id" [JOBS] String Instant Unit::NONE,
+    "The job's id as a component of a heterogeneous job",
+    "Such as 4711+1. No value for other jobs.";
+    SLUID = (4, 86) "sluid" [JOBS] String Instant Unit::NONE,
+    "Slurm's unique id for this run of the job",
+    "Slurm has these from release 25.11. No value if it is not known.";
+    NODES = (4, 87) "nodes" [JOBS] U32 Instant Unit::COUNT,
+    "Number of nodes that the job was allocated",
+    "From the prolog, else the environment of its first task. No value if it is not known.";
+    RESTARTS = (4, 88) "restarts" [JOBS] U32 Instant Unit::COUNT,
+    "How often the job was requeued before this run",
+    "From the prolog, else the environment of its first task. No value if it is not known.";
+    ALLOCATION_START = (4, 89) "allocation_start" [JOBS] Double Instant Unit::SECONDS,
+    "When the scheduler started the job",
+    "Since the epoch, by the scheduler's clock. It is before hwperf.job.start if the job came to \
+     this node only with a later step. Slurm gives it from release 23.02.";
+    BOOT = (4, 90) "boot" [JOBS] String Instant Unit::NONE,
+    "The kernel's id of the boot in which the job ran",
+    "With hwperf.job.run it tells a run from those of all other nodes and boots, whatever the host \
+     is called in an archive.";
+    SUSPENDED_TIME = (4, 91) "suspended_time" [JOBS] U64 Counter Unit::NANOSECONDS,
+    "Time for which the job has been suspended",
+    "The part of hwperf.job.age in which the scheduler had frozen or stopped all its steps on this \
+     node. A suspended job claims no CPU.";
+
     CPU_LIST = (4, 20) "cpu.list" [JOBS] String Instant Unit::NONE,
     "CPUs that the job may run on",
-    "Its effective cpuset, such as 0-3,8. A cgroup without a cpuset inherits one.";
+    "Its effective cpuset, such as 0-3,8. A cgroup without a cpuset inherits one, which says \
+     nothing of what the job was granted: see hwperf.job.cpu.granted.";
     CPU_COUNT = (4, 21) "cpu.count" [JOBS] U32 Instant Unit::COUNT,
     "Number of CPUs that the job may run on",
     "The size of hwperf.job.cpu.list, shared CPUs included.";
@@ -162,6 +209,14 @@ metrics! {
     FLOPS_ENABLED = (4, 32) "cpu.flops_enabled" [JOBS] U64 Counter Unit::NANOSECONDS,
     "Time for which the job's floating-point operations have been measured",
     "As hwperf.job.cpu.enabled, for the flops preset alone. Divide hwperf.job.cpu.flops by it.";
+    CPU_GRANTED = (4, 33) "cpu.granted" [JOBS] U32 Instant Unit::COUNT,
+    "Number of CPUs that the scheduler gave to the job on this node",
+    "The size of a cpuset of its own, else what the prolog or its first task was told. No value if \
+     it is not known.";
+    CPU_CORES = (4, 34) "cpu.cores" [JOBS] U32 Instant Unit::COUNT,
+    "Number of physical cores on which the job's granted CPUs lie",
+    "Fewer than hwperf.job.cpu.granted if the job has several threads of a core. No value on a \
+     node with SMT unless it is known which CPUs the job was granted.";
 
     GPU_LIST = (4, 40) "gpu.list" [JOBS] String Instant Unit::NONE,
     "GPUs that the job holds",
@@ -204,6 +259,13 @@ metrics! {
     "1 for each GPU or MIG instance that a job holds",
     "As hwperf.job.gpu.list, for clients that take no strings, such as Prometheus. An instance such \
      as job_7.gpu2.gi1 has the labels \"jobid\", \"gpu\" and, on MIG, \"gpu_instance\".";
+    GPU_GRANTED = (4, 52) "gpu.granted" [JOBS] U32 Instant Unit::COUNT,
+    "Number of GPUs that the scheduler gave to the job on this node",
+    "A MIG instance counts as one. No value if it is not known: the job then holds a GPU only \
+     while it has a process on it.";
+    GPU_MIG = (4, 53) "gpu.mig" [JOBS] String Instant Unit::NONE,
+    "MIG instances that the job holds",
+    "Instance names of hwperf.mig, with commas between them. No value if it holds none.";
 
     MEMORY = (4, 60) "memory.used" [JOBS] U64 Instant Unit::BYTES,
     "Memory that the job uses",
@@ -219,8 +281,8 @@ metrics! {
 
     SOCKETS = (4, 70) "uncore.sockets" [JOBS] U32 Instant Unit::COUNT,
     "Number of sockets that the job has to itself",
-    "Those with every CPU in its cpuset and in no other job's. It is charged with their memory \
-     traffic and energy.";
+    "Those on which it may run, if no other job may run on any of them, and else 0. It is charged \
+     with their memory traffic and energy.";
     TRAFFIC_ENABLED = (4, 71) "uncore.memory.enabled" [JOBS] U64 Counter Unit::NANOSECONDS,
     "Time for which the job's memory traffic has been measured",
     "Elapsed time, which stands still under the lock and while the job has no socket to itself.";
@@ -243,6 +305,10 @@ metrics! {
     ENERGY_DRAM = (4, 77) "uncore.energy.dram" [JOBS] U64 Counter Unit::MICROJOULES,
     "Energy used by the memory of the job's sockets",
     "hwperf.uncore.energy.dram of the sockets that the job has had to itself.";
+    SOCKET_SHARED_TIME = (4, 78) "uncore.shared_time" [JOBS] U64 Counter Unit::NANOSECONDS,
+    "Time for which the job has shared a socket with another",
+    "It is charged with no memory traffic or energy meanwhile, so those are only a part of what it \
+     used unless this is 0.";
 
     ENDED_COUNT = (4, 500) "ended.count" U32 Instant Unit::COUNT,
     "Ended jobs whose totals are being served",
@@ -253,11 +319,12 @@ metrics! {
      oldest go first. Those that no logger had fetched are lost.";
     END = (4, 502) "ended.end" [ENDED] Double Instant Unit::SECONDS,
     "When the job ended",
-    "The time at which its cgroup went, or was found empty if it was abandoned; since the epoch.";
+    "The time of its epilog, or else at which its cgroup went, or was found empty if it was \
+     abandoned; since the epoch.";
     UNREAD_TIME = (4, 503) "ended.unread_time" [ENDED] U64 Instant Unit::NANOSECONDS,
-    "Time at the job's end that its CPU time and memory peak may lack",
+    "Time that the job's CPU time and memory peak may lack",
     "0 if its cgroup was read after its last process had ended. Otherwise the scheduler removed \
-     the cgroup first, and this is the time since the last reading.";
+     the cgroup first, or while no agent ran, and this is the time since the last reading.";
     EVENTS_ENABLED = (4, 504) "ended.event.all.enabled" [ENDED] U64 Instant Unit::NANOSECONDS,
     "Time for which all events were measured for the ended job",
     "The least of the final values of hwperf.job.event.NAME.enabled.";

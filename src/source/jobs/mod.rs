@@ -90,6 +90,11 @@ impl Jobs {
         self.links.accounting.id_of_member(&String::from_utf8_lossy(&memberships))
     }
 
+    /// `hwperf.job.id` of the one job that a user has on this node, unless there are more or none.
+    pub fn only_job_of(&self, uid: u32) -> Option<Arc<str>> {
+        self.links.accounting.only_job_of(uid)
+    }
+
     fn is_on(&self) -> bool {
         self.is_on.load(Ordering::Relaxed)
     }

@@ -104,6 +104,13 @@ impl Accounting {
         infos.find(|info| holds_process(&info.cgroup, memberships)).map(|i| i.scheduler_id.clone())
     }
 
+    pub fn only_job_of(&self, uid: u32) -> Option<Arc<str>> {
+        let accounts = self.accounts.lock();
+        let infos = accounts.jobs.values().map(|job| &job.info);
+        let mut own = infos.filter(|info| info.uid == Some(uid) && !info.is_abandoned);
+        own.next().filter(|_| own.next().is_none()).map(|info| info.scheduler_id.clone())
+    }
+
     /// The names of the jobs that lose all their counts by sharing their CPUs.
     pub fn jobs_without_counts(&self) -> Vec<String> {
         let is_counting =

@@ -16,6 +16,7 @@ use crate::ids::{free_id, stable_hash};
 use crate::os::cpulist::CpuList;
 use crate::os::sysroot::Sysroot;
 use crate::os::users::UserNames;
+use crate::slurm::facts::Facts;
 use crate::source::jobs::settings::MAX_JOBS;
 use crate::text::printable;
 
@@ -41,6 +42,10 @@ pub struct JobInfo {
     pub cgroup: Arc<str>,
     pub uid: Option<u32>,
     pub user: Option<Arc<str>>,
+    pub facts: Facts,
+    /// Whether `facts.gpus` is the prolog's word. Otherwise it is from an environment, which the
+    /// user may have forged.
+    pub are_gpus_trusted: bool,
     /// The job's CPUs, or `None` if its cpuset cannot be read.
     pub cpus: Option<CpuList>,
     /// The job is still being set up, so its cpuset is no claim yet.
