@@ -156,6 +156,8 @@ def test_a_gpu_that_never_gave_its_address_is_not_listed(node, engine, fault):
 
 
 def test_profiling_that_stops_is_restarted(node):
+    # A second GPU could be the first to stall, if the stall began between the readings of the two.
+    node.build(gpus=1)
     world = node.start()
     node.wait("gpu.prof.sm_active", "gpu0", pytest.approx(60))
     world.set(0, sm_active=61)
