@@ -25,10 +25,10 @@ struct ListedGpuProcesses {
 
 impl ListedGpuProcesses {
     fn mebibytes(&self, job: &Job) -> Option<u64> {
-        let is_listed = job.held_gpus().all(|gpu| self.counts.contains_key(&gpu));
-        let mut processes = job.gpu_use.processes.iter();
+        let is_listed = job.gpus.instances().all(|gpu| self.counts.contains_key(&gpu));
+        let mut processes = job.gpus.now.processes.iter();
         let sum = processes.try_fold(0_u64, |sum, id| sum.checked_add(*self.bytes.get(id)?))?;
-        (is_listed && !job.gpu_use.gpus.is_empty()).then_some(sum >> 20)
+        (is_listed && !job.gpus.now.gpus.is_empty()).then_some(sum >> 20)
     }
 }
 
@@ -47,20 +47,20 @@ impl Accounts {
         let mut uses = uses.unwrap_or_default();
         let processes = self.gpu_processes(&Fetch::begin(None));
         for (id, job) in &mut self.jobs {
-            job.gpu_use = uses.remove(id).unwrap_or_default();
+            job.gpus.now = uses.remove(id).unwrap_or_default();
             if self.can_read_gpus {
                 let memory = processes.mebibytes(job);
-                let history = job.gpu_history.get_or_insert_default();
+                let history = job.gpus.history.get_or_insert_default();
                 history.memory_peak = history.memory_peak.max(memory);
-                for gpu in &job.gpu_use.gpus {
+                for gpu in &job.gpus.now.gpus {
                     history.record(gpu, processes.counts.contains_key(&gpu.instance));
                 }
             }
         }
-        let claims = count_claims(self.jobs.values().flat_map(Job::held_gpus));
+        let claims = count_claims(self.jobs.values().flat_map(|job| job.gpus.instances()));
         let mut owners = Owners::default();
         for (&id, job) in &mut self.jobs {
-            let gpus = job.gpu_use.gpus.iter();
+            let gpus = job.gpus.now.gpus.iter();
             let (own, shared): (Vec<_>, Vec<_>) =
                 gpus.partition(|gpu| claims[&gpu.instance] == 1 && !gpu.is_partial);
             owners.extend(own.iter().map(|gpu| (gpu.instance, id)));
@@ -120,10 +120,10 @@ impl Accounts {
             let total = job.totals.get(&input.target).copied();
             let value = if input.kind == InputKind::Count {
                 // A job that has left its GPUs keeps its total.
-                let has_left = self.can_read_gpus && job.gpu_use.gpus.is_empty();
+                let has_left = self.can_read_gpus && job.gpus.now.gpus.is_empty();
                 total.filter(|_| has_left || shares.get(id).is_some_and(|share| share.is_current))
             } else {
-                total.or_else(|| self.gpus.has_read(input, job.held_gpus()).then_some(0))
+                total.or_else(|| self.gpus.has_read(input, job.gpus.instances()).then_some(0))
             };
             if let Some(value) = value {
                 out.push(job.info.instance, value / input.divisor);

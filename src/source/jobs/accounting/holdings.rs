@@ -13,7 +13,7 @@ impl Accounts {
     pub fn holdings(&self) -> Vec<Instance> {
         let mut by_id = BTreeMap::new();
         for job in self.jobs.values() {
-            for device in &job.gpu_use.devices {
+            for device in &job.gpus.now.devices {
                 let mut name = format!("{}.gpu{}", job.info.instance_name, device.gpu);
                 name.extend(device.gpu_instance.map(|id| format!(".gi{id}")));
                 let id = free_id(stable_hash(&name), |id| by_id.contains_key(&id));

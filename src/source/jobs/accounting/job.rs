@@ -1,14 +1,13 @@
 //! One job: what is known of it, and what it has been charged.
 
-use std::collections::BTreeSet;
 use std::time::{Duration, Instant, SystemTime};
 
 use rustc_hash::FxHashMap;
 
+use super::job_gpus::JobGpus;
 use crate::metric::{Instance, MetricId, Value};
 use crate::os::cpulist::CpuList;
 use crate::os::stopwatch::Stopwatch;
-use crate::source::jobs::discovery::gpus::{GpuUse, HeldGpu};
 use crate::source::jobs::discovery::tracker::JobInfo;
 use crate::source::jobs::discovery::usage::CgroupUsage;
 use crate::source::jobs::metrics;
@@ -47,36 +46,6 @@ impl DeviceSharing {
     }
 }
 
-/// The GPUs of a job's whole life, by index.
-#[derive(Default)]
-pub struct GpuHistory {
-    held: BTreeSet<u32>,
-    reserved: BTreeSet<u32>,
-    opened: BTreeSet<u32>,
-    /// The GPUs whose processes could be listed. Of any other it is not known whether the job
-    /// opened it.
-    listed: BTreeSet<u32>,
-    /// The most GPU memory that the job has been seen to hold, in MiB.
-    pub memory_peak: Option<u64>,
-}
-
-impl GpuHistory {
-    pub fn record(&mut self, gpu: &HeldGpu, is_listed: bool) {
-        self.held.insert(gpu.index);
-        self.reserved.extend(gpu.is_reserved.then_some(gpu.index));
-        self.opened.extend(gpu.has_process.then_some(gpu.index));
-        self.listed.extend((is_listed || gpu.has_process).then_some(gpu.index));
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.held.is_empty()
-    }
-}
-
-fn gpu_names(indices: impl Iterator<Item = u32>) -> Value {
-    indices.map(|index| format!("gpu{index}")).collect::<Vec<_>>().join(",").into()
-}
-
 pub struct Job {
     pub info: JobInfo,
     /// The job's last cpuset that was not empty. An ended run shows this one, because a scheduler
@@ -84,9 +53,7 @@ pub struct Job {
     last_cpus: Option<CpuList>,
     last_sockets: u32,
     sockets: u32,
-    pub gpu_use: GpuUse,
-    /// The history is `None` until the GPUs have first been read.
-    pub gpu_history: Option<GpuHistory>,
+    pub gpus: JobGpus,
     pub cpu_sharing: DeviceSharing,
     pub gpu_sharing: DeviceSharing,
     /// A client may have this job's labels, so a change of them must be announced.
@@ -104,8 +71,7 @@ impl Job {
             last_cpus: None,
             last_sockets: 0,
             sockets: 0,
-            gpu_use: GpuUse::default(),
-            gpu_history: None,
+            gpus: JobGpus::default(),
             cpu_sharing: DeviceSharing::default(),
             gpu_sharing: DeviceSharing::default(),
             has_shown_labels: false,
@@ -139,10 +105,6 @@ impl Job {
         !self.info.is_exact && shared > 0 && shared == self.claimed_cpus().count()
     }
 
-    pub fn held_gpus(&self) -> impl Iterator<Item = u32> {
-        self.gpu_use.gpus.iter().map(|gpu| gpu.instance)
-    }
-
     pub fn instance(&self) -> Instance {
         let JobInfo { instance, instance_name, scheduler_id, uid, user, .. } = &self.info;
         labelled(Instance::new(*instance, instance_name), scheduler_id, *uid, user.as_deref())
@@ -150,8 +112,7 @@ impl Job {
 
     /// The value of a metric that needs no reading from another source.
     pub fn describe(&self, id: MetricId, clocks: &JobClocks) -> Option<Value> {
-        let (info, gpus, now) = (&self.info, &self.gpu_use.gpus, clocks.now);
-        let history = self.gpu_history.as_ref();
+        let (info, now) = (&self.info, clocks.now);
         Some(match id {
             metrics::ID => info.scheduler_id.clone().into(),
             metrics::UID => info.uid?.into(),
@@ -169,31 +130,20 @@ impl Job {
             metrics::CPU_SHARED_TIME => nanoseconds(self.cpu_sharing.time.total(now)),
             metrics::CPU_EXACT => info.is_exact.into(),
             metrics::SOCKETS => info.cpus.as_ref().and(Some(self.sockets))?.into(),
-            metrics::GPU_LIST => gpu_names(gpus.iter().map(|gpu| gpu.index)),
-            metrics::GPU_COUNT => (gpus.len() as u64).into(),
-            metrics::GPU_RESERVED => {
-                gpu_names(gpus.iter().filter(|gpu| gpu.is_reserved).map(|gpu| gpu.index))
-            }
-            metrics::GPU_OPENED => {
-                gpu_names(history.filter(|all| all.listed == all.held)?.opened.iter().copied())
-            }
             metrics::GPU_SHARED => self.gpu_sharing.devices.into(),
             metrics::GPU_SHARED_TIME => nanoseconds(self.gpu_sharing.time.total(now)),
-            metrics::GPU_MEMORY_PEAK => history?.memory_peak?.into(),
-            _ => return None,
+            _ => return self.gpus.describe(id),
         })
     }
 
     /// As [`Self::describe`], for a job that ended at `clocks`.
     pub fn describe_ended(&self, id: MetricId, clocks: &JobClocks) -> Option<Value> {
-        let (cpus, history) = (self.last_cpus.as_ref(), self.gpu_history.as_ref());
+        let cpus = self.last_cpus.as_ref();
         Some(match id {
             metrics::CPU_LIST => cpus?.to_string().into(),
             metrics::CPU_COUNT => (cpus?.as_slice().len() as u64).into(),
             metrics::SOCKETS => cpus.and(Some(self.last_sockets))?.into(),
-            metrics::GPU_LIST => gpu_names(history?.held.iter().copied()),
-            metrics::GPU_COUNT => (history?.held.len() as u64).into(),
-            metrics::GPU_RESERVED => gpu_names(history?.reserved.iter().copied()),
+            _ if JobGpus::METRICS.contains(&id) => return self.gpus.describe_ended(id),
             _ => return self.describe(id, clocks),
         })
     }

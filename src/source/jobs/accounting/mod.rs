@@ -13,6 +13,7 @@ mod gpus;
 mod holdings;
 pub mod inputs;
 mod job;
+mod job_gpus;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -40,7 +41,7 @@ pub use ended::JobEnd;
 use exact::ExactCounters;
 use inputs::{CpuInputs, GPU_INPUTS, Input};
 pub use job::USAGE_METRICS;
-use job::{GpuHistory, Job, JobClocks, describe_usage};
+use job::{JobClocks, describe_usage};
 
 /// For how long the worker reads the CPU inputs before it lets a waiting fetch in. It normally has
 /// them all by then, so that a job's counts and times begin and end at one reading.
@@ -257,8 +258,7 @@ impl Accounting {
                 _ = accounts.charge_cpus(input, fetch)
             });
         }
-        let has_held_no_gpu = |job: &Job| job.gpu_history.as_ref().is_none_or(GpuHistory::is_empty);
-        self.accounts.lock().finish(has_held_no_gpu);
+        self.accounts.lock().finish(|job| !job.gpus.has_held_any());
         drop(exclusion);
         if !unneeded.is_empty() {
             close_in_background(unneeded);
