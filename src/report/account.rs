@@ -8,7 +8,10 @@ use super::series::{TimeBin, TimeSeries, TimeSpan};
 /// amount was measured, so a lock never dilutes a rate. A level's amount is its integral over time.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Quantity {
-    /// Over core-seconds granted.
+    /// Over the physical core-seconds that were granted, pauses between steps included, and without
+    /// the time that was suspended or unread. The base is 0 where the grant is not known. A job
+    /// that uses several threads of a core has more than its base. Its series has no readings
+    /// while the job is suspended.
     CpuTime,
     /// Instructions over cycles.
     Ipc,
@@ -22,8 +25,14 @@ pub enum Quantity {
     Counted,
     CpuLock,
     CpuShared,
+    /// The time for which the job shared a socket. Unless it is 0, `MemoryTraffic`, `CpuEnergy` and
+    /// `DramEnergy` are only a part of the job's.
+    SocketShared,
+    /// The time for which the scheduler had suspended the job.
+    Suspended,
 
-    /// The base of this and the other GPU quantities is summed over the GPUs.
+    /// The base of this and the other GPU quantities is summed over the GPUs. That of a job's
+    /// `GpuBusy` is without the time for which it was suspended.
     GpuBusy,
     GpuEnergy,
     GpuMemory,

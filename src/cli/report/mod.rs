@@ -15,7 +15,7 @@ use super::output::{CommandResult, print_error, print_lines};
 use crate::os::pcp_env;
 use crate::report::judge::{self, Assessment};
 use crate::report::read::{self, Archived, Query, ReadProgress, Subject};
-use crate::report::run::Run;
+use crate::report::run::Job;
 use crate::report::show::{Report, ReportContent, page, terminal};
 use crate::report::{Settings, TimeSpan};
 
@@ -184,17 +184,19 @@ fn choose(
     archived: &mut Archived,
     settings: &Settings,
 ) -> Result<ReportContent, String> {
-    let parts = std::mem::take(&mut archived.runs);
     let single = |run, runs| ReportContent::Single {
         assessment: Box::new(Assessment::of(run, settings)),
         runs,
     };
     if *subject == Subject::Nodes {
-        let run =
-            Run::of(parts).ok_or("the archives hold no sample of hwperf's metrics in that time")?;
+        let run = archived
+            .take_whole()
+            .ok_or("the archives hold no sample of hwperf's metrics in that time")?;
         return Ok(single(run, Vec::new()));
     }
-    let mut runs = Run::group(parts);
+    let jobs: io::Result<Vec<_>> = archived.take_jobs().collect();
+    let jobs = jobs.map_err(|cause| cause.to_string())?;
+    let mut runs: Vec<_> = jobs.into_iter().flat_map(Job::into_ranked).collect();
     if let Some(user) = &options.user {
         runs.retain(|run| run.job.as_ref().is_some_and(|job| job.is_owned_by(user)));
     }

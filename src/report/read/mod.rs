@@ -18,7 +18,7 @@ use std::process::Command;
 use serde::{Deserialize, Serialize};
 
 use super::account::Quantity;
-use super::run::NodeRun;
+use super::run::{Caveat, Job, NodeRun, Run};
 use super::series::TimeSpan;
 use super::words::counted;
 use crate::pcp::client;
@@ -29,7 +29,7 @@ pub use parallel::ReadProgress;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Subject {
-    /// By id, with or without `job_`.
+    /// By any of its ids, or by the name of one of its steps. Several jobs may have that id.
     Job(String),
     AllJobs,
     /// The hardware, whoever used it.
@@ -39,6 +39,8 @@ pub enum Subject {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Query {
     pub subject: Subject,
+    /// The period. It has the runs that ended at or after its start and before its end, and as
+    /// running those that had begun by its end but not ended.
     pub window: TimeSpan,
     /// Keep a fine series of every quantity, not just what findings need.
     pub has_charts: bool,
@@ -84,13 +86,61 @@ impl std::fmt::Display for ArchiveFault {
     }
 }
 
+/// A caveat about a node's archives, whichever jobs ran there.
+#[derive(Clone, Debug, PartialEq)]
+pub struct NodeCaveat {
+    pub node: String,
+    pub caveat: Caveat,
+}
+
 pub struct Archived {
-    pub runs: Vec<NodeRun>,
+    runs: Vec<NodeRun>,
     pub faults: Vec<ArchiveFault>,
     nodes: Vec<ArchivedNode>,
+    caveats: Vec<(TimeSpan, NodeCaveat)>,
+    logs_jobs: bool,
 }
 
 impl Archived {
+    /// The jobs that the query asks for, in no useful order but always the same. Each is put
+    /// together as it is taken, so memory stays small if the caller drops it before the next.
+    pub fn take_jobs(&mut self) -> impl Iterator<Item = std::io::Result<Job>> + use<> {
+        let runs = Run::group(std::mem::take(&mut self.runs));
+        let id = |run: &Run| run.job.as_ref().map(|job| job.id.clone());
+        let jobs = runs.chunk_by(|a, b| id(a) == id(b)).map(|runs| Ok(Job::new(runs.into(), None)));
+        jobs.collect::<Vec<_>>().into_iter()
+    }
+
+    /// All that the nodes did, for [`Subject::Nodes`]. Recordings of one host name that overlap in
+    /// time are nodes of their own.
+    pub fn take_whole(&mut self) -> Option<Run> {
+        Run::of(std::mem::take(&mut self.runs))
+    }
+
+    /// Whether any archive of the period logs jobs at all. A robot's does not.
+    pub fn logs_jobs(&self) -> bool {
+        self.logs_jobs
+    }
+
+    /// Why jobs of this time may be missing or short, at most one of a kind for each node. It is
+    /// for a ranking, and for a job that was not found. A run's own are in its nodes.
+    pub fn caveats(&self, span: TimeSpan) -> Vec<NodeCaveat> {
+        let near = self.caveats.iter().filter(|(during, _)| during.overlaps(span));
+        near.map(|(_, caveat)| caveat.clone()).collect()
+    }
+
+    /// The nodes on which a run may also have been, since nothing of its time is archived for
+    /// them. There are none if the run has all the nodes that it was allocated.
+    pub fn nodes_not_logged_for(&self, run: &Run) -> Vec<String> {
+        let is_counted = run.job.as_ref().is_some_and(|job| job.allocated_nodes.is_some());
+        if is_counted && run.missing_nodes() == 0 {
+            return Vec::new();
+        }
+        let mut silent = self.nodes_not_logged(run.span);
+        silent.retain(|name| run.nodes.iter().all(|node| node.node != *name));
+        silent
+    }
+
     pub fn nodes_searched(&self) -> String {
         counted(self.nodes.len(), "node")
     }
@@ -127,5 +177,5 @@ pub fn read(
     }
     faults.sort_by(|a, b| a.path.cmp(&b.path));
     faults.dedup_by(|a, b| a.path == b.path);
-    Ok(Archived { runs, faults, nodes })
+    Ok(Archived { runs, faults, nodes, caveats: Vec::new(), logs_jobs: true })
 }

@@ -125,6 +125,8 @@ pub fn job() -> Vec<QuantitySource> {
         counter(CpuTime, "cpu.time", &[]).own(),
         counter(CpuLock, "lock_time", &[]),
         counter(CpuShared, "cpu.shared_time", &[]),
+        counter(SocketShared, "uncore.shared_time", &[]),
+        counter(Suspended, "suspended_time", &[]),
         level(Memory, "memory.used"),
         counter(GpuBusy, "gpu.busy_time", &["gpu.enabled"]),
         counter(GpuEnergy, "gpu.energy", &["gpu.enabled"]).times(MILLI),

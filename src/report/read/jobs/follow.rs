@@ -92,6 +92,7 @@ impl FollowedRun {
         run.span.end = time;
         run.ending = if job.metrics.is_ended { Ending::Whole } else { Ending::Running };
         run.cpus = job.number("cpu.count").filter(|&n| n > 0.0).map(|n| n as u32).or(run.cpus);
+        (run.cores, run.is_gpu_grant_known) = (run.cpus, true);
         run.memory_limit = job.number("memory.limit").or(run.memory_limit);
         self.notice_restart(job, time);
         for bound in &job.metrics.sources {
