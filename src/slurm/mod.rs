@@ -2,5 +2,6 @@
 
 pub mod facts;
 pub mod gpus;
+pub mod hostlist;
 pub mod record;
 pub mod variables;
