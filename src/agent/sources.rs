@@ -86,7 +86,7 @@ pub const SOURCES: &[SourceDef] = &[
         check: |config, _, sysroot| jobs::check(&config.jobs, sysroot),
         list: None,
         configure: |sources, config, _| sources.jobs.configure(&config.jobs),
-        source: |sources| &sources.jobs,
+        source: |sources| &*sources.jobs,
     },
     SourceDef {
         name: "cuda",
@@ -107,7 +107,7 @@ pub struct Sources {
     perf: Arc<Perf>,
     gpu: Arc<Gpu>,
     jetson: Jetson,
-    jobs: Jobs,
+    jobs: Arc<Jobs>,
     pub cuda: Cuda,
     pub gaps: PresetGaps,
 }
@@ -117,13 +117,13 @@ impl Sources {
     pub fn new(context: &Context) -> Self {
         let (perf, gpu) =
             (Arc::new(Perf::new(context.clone())), Arc::new(Gpu::new(context.clone())));
-        let jobs = Jobs::new(context.clone(), perf.clone(), gpu.clone());
+        let jobs = Arc::new(Jobs::new(context.clone(), perf.clone(), gpu.clone()));
         Self {
             perf,
             gpu,
             jetson: Jetson::new(context.clone()),
+            cuda: Cuda::new(context.clone(), jobs.clone()),
             jobs,
-            cuda: Cuda::new(context.clone()),
             gaps: PresetGaps::default(),
         }
     }

@@ -36,6 +36,9 @@ metrics! {
     "Time for which a thread name has been traced",
     "Since its first launch. It moves twice a second, together with the other counters, and \
      stands still once the process has ended. The lock does not stop it.";
+    THREAD_JOB = (6, 14) "thread.job" [THREADS] String Instant Unit::NONE,
+    "The job that the threads' process belongs to",
+    "The same as hwperf.cuda.proc.job of their process.";
 
     BUSY_TIME = (6, 20) "proc.busy_time" [PROCESSES] U64 Counter Unit::NANOSECONDS,
     "Time for which a traced process had work running on a GPU",
@@ -56,4 +59,12 @@ metrics! {
     RUNNING = (6, 24) "proc.running" [PROCESSES] U32 Instant Unit::NONE,
     "Whether a traced process is still running",
     "0 once it has ended or crashed. Its last totals are then served for cuda.keep_ended.";
+    PROCESS_JOB = (6, 25) "proc.job" [PROCESSES] String Instant Unit::NONE,
+    "The job that a traced process belongs to",
+    "The hwperf.job.id of the job whose cgroup it was in when it began to use CUDA, or else of its \
+     owner's only job on the node at that time. No value if there was neither.";
+    JOB_SOURCE = (6, 26) "proc.job_source" [PROCESSES] String Instant Unit::NONE,
+    "How a traced process's job was found",
+    "cgroup if the process was in the job, and owner if it was in none and its user had only that \
+     job on the node, as after an ssh login. No value if it belongs to no job.";
 }

@@ -6,6 +6,7 @@
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod greeting;
+mod job;
 mod metrics;
 mod process;
 #[path = "../../../cuda/src/protocol.rs"]
@@ -25,6 +26,7 @@ use std::time::Instant;
 
 use parking_lot::Mutex;
 
+use super::jobs::Jobs;
 use super::{Context, Fetch, Health, Note, Revision, Source, State, Worker};
 use crate::metric::{Indom, Instance, MetricId, Values};
 pub use metrics::fixed_metrics;
@@ -46,6 +48,7 @@ enum Listening {
 /// What the worker shares with the source.
 struct CudaLinks {
     context: Context,
+    jobs: Arc<Jobs>,
     listening: Mutex<Listening>,
     roster: Mutex<Roster>,
     refused: AtomicU64,
@@ -68,11 +71,11 @@ pub struct Cuda {
 }
 
 impl Cuda {
-    pub fn new(context: Context) -> Self {
+    pub fn new(context: Context, jobs: Arc<Jobs>) -> Self {
         let listening = Mutex::new(Listening::Off("programs report only to the agent under pmcd"));
         let (roster, refused) = Default::default();
         Self {
-            links: Arc::new(CudaLinks { context, listening, roster, refused }),
+            links: Arc::new(CudaLinks { context, jobs, listening, roster, refused }),
             may_listen: AtomicBool::default(),
             first_socket: Mutex::default(),
             worker: Mutex::default(),

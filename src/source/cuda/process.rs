@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::time::{Duration, Instant};
 
+use super::job::{JobSource, ProcessJob};
 use super::metrics::*;
 use super::table::{Method, SharedTable, TableRow};
 use crate::metric::{Instance, MetricId, Values};
@@ -36,6 +37,7 @@ pub struct TracedProcess {
     /// What its instances' names begin with: the pid, made unique.
     pub prefix: String,
     pub command: String,
+    pub job: Option<ProcessJob>,
     pub liveness: Liveness,
     pub table: SharedTable,
     /// The table that the program ended with. It waits for the next refresh, because the end may
@@ -123,6 +125,7 @@ impl TracedProcess {
             THREAD_ENABLED => of_threads(|row| Some(row.enabled)),
             PROCESS_ENABLED => out.push(id, table.enabled),
             RUNNING => out.push(id, is_running),
+            PROCESS_JOB | THREAD_JOB | JOB_SOURCE => self.read_job(metric, id, out),
             _ if is_stale => {}
             KERNEL_TIME => of_threads(|row| Some(row.kernel_time)),
             COPY_TIME => {
@@ -133,6 +136,16 @@ impl TracedProcess {
             UNATTRIBUTED if table.has_cupti => out.push(id, table.unattributed_time),
             LOST => out.push(id, table.lost),
             _ => {}
+        }
+    }
+
+    fn read_job(&self, metric: MetricId, instance: u32, out: &mut Values) {
+        let Some(job) = &self.job else { return };
+        match (metric, job.source) {
+            (JOB_SOURCE, JobSource::Cgroup) => out.push(instance, "cgroup"),
+            (JOB_SOURCE, JobSource::Owner) => out.push(instance, "owner"),
+            (PROCESS_JOB, _) => out.push(instance, job.id.clone()),
+            _ => self.thread_ids.iter().for_each(|&thread| out.push(thread, job.id.clone())),
         }
     }
 }

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::job::{JobSource, ProcessJob};
 use super::metrics::PROCESSES;
 use super::process::{Liveness, ProgramId, TracedProcess};
 use super::table::{FILE_BYTES, SharedTable};
@@ -54,6 +55,7 @@ impl Roster {
             id,
             prefix,
             command,
+            job: None,
             liveness,
             table,
             final_table: None,
@@ -62,6 +64,19 @@ impl Roster {
             thread_ids,
         };
         self.processes.push(process);
+    }
+
+    /// Gives a process its job. One that it has already yields only to the word of a cgroup.
+    pub fn set_job(&mut self, id: ProgramId, job: ProcessJob) {
+        let Some(process) = self.processes.iter_mut().find(|process| process.id == id) else {
+            return;
+        };
+        let is_better = |known: &ProcessJob| {
+            (known.source, job.source) == (JobSource::Owner, JobSource::Cgroup)
+        };
+        if process.job.as_ref().is_none_or(is_better) {
+            process.job = Some(job);
+        }
     }
 
     /// Reads the last table of the program on a connection, and closes its file.

@@ -1,6 +1,6 @@
 //! The thread that admits programs and notices their end. It sleeps while they run.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
@@ -13,7 +13,8 @@ use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTime
 use nix::sys::socket::{MsgFlags, getsockopt, send, sockopt::PeerCredentials};
 
 use super::greeting::{self, Arrival, Received};
-use super::process::{Liveness, Peer};
+use super::job::{JobSource, ProcessJob, SECOND_LOOK};
+use super::process::{Liveness, Peer, ProgramId};
 use super::roster::PROCESS_QUOTA;
 use super::{CudaLinks, Listening, ProgramSocket};
 use crate::os::backoff::Backoff;
@@ -42,6 +43,12 @@ struct ProgramConnection {
     greet_by: Option<Instant>,
 }
 
+struct SecondLook {
+    due: Instant,
+    program: ProgramId,
+    connection: u64,
+}
+
 /// Closing what a program has sent can block, so nothing of that is dropped under a mutex.
 pub struct ProgramReceiver {
     links: Arc<CudaLinks>,
@@ -50,13 +57,16 @@ pub struct ProgramReceiver {
     retries: Backoff,
     connections: BTreeMap<u64, ProgramConnection>,
     last_number: u64,
+    /// The programs whose jobs are to be looked for again, the earliest first.
+    second_looks: VecDeque<SecondLook>,
 }
 
 impl ProgramReceiver {
     pub fn new(links: Arc<CudaLinks>, socket: Option<ProgramSocket>) -> io::Result<Self> {
         let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
-        let (retries, connections) = (RETRIES, BTreeMap::new());
-        let mut new = Self { links, epoll, socket: None, retries, connections, last_number: 0 };
+        let (retries, connections, second_looks) = (RETRIES, BTreeMap::new(), VecDeque::new());
+        let mut new =
+            Self { links, epoll, socket: None, retries, connections, last_number: 0, second_looks };
         if let Some(socket) = socket {
             new.listen_on(socket);
         }
@@ -78,12 +88,13 @@ impl ProgramReceiver {
                 }
             }
             let greeting = self.drop_silent(now);
+            let look = self.look_again(now);
             let expiry = self.links.roster.lock().expire(settings.keep_ended, now);
             if self.links.roster.lock().is_empty() != was_empty {
                 (self.links.context.wake)();
             }
             thread::sleep(limit.ready_at(now) - now);
-            let deadline = [retry, greeting, expiry].into_iter().flatten().min();
+            let deadline = [retry, greeting, look, expiry].into_iter().flatten().min();
             inbox.wait(Some(self.epoll.0.as_fd()), deadline);
         }
     }
@@ -159,11 +170,30 @@ impl ProgramReceiver {
             Received::Valid(Arrival { id, command, file, .. }) => {
                 let liveness = Liveness::Running { connection: number, file };
                 self.links.roster.lock().admit(id, command, liveness, now);
+                if self.find_job(id, true) != Some(JobSource::Cgroup) {
+                    let (due, connection) = (now + SECOND_LOOK, number);
+                    self.second_looks.push_back(SecondLook { due, program: id, connection });
+                }
                 connection.greet_by = None;
                 answer(&connection.stream, "");
             }
         }
         self.connections.insert(number, connection);
+    }
+
+    fn find_job(&self, program: ProgramId, is_running: bool) -> Option<JobSource> {
+        let job = ProcessJob::find(program.peer, is_running, &self.links.jobs)?;
+        let source = job.source;
+        self.links.roster.lock().set_job(program, job);
+        Some(source)
+    }
+
+    /// Says when the next look is due.
+    fn look_again(&mut self, now: Instant) -> Option<Instant> {
+        while let Some(look) = self.second_looks.pop_front_if(|look| now >= look.due) {
+            self.find_job(look.program, self.connections.contains_key(&look.connection));
+        }
+        self.second_looks.front().map(|look| look.due)
     }
 
     /// Says when the next greeting is overdue.
