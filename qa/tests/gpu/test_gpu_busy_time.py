@@ -64,6 +64,8 @@ def test_a_lone_process_has_the_busy_time_and_those_that_share_a_gpu_have_none(n
 
     expected = {"gpu0": 0, "gpu1": 2.1, "gpu2": 2.1}
     assert seconds("time.unattributed") == pytest.approx(expected, abs=0.06)
+    # The process on gpu2 has a value again after the first span without the other's samples.
+    wait_for(lambda: "gpu2" in seconds("proc.time.busy"), "an idle span on gpu2")
     # However late the rounds were, the lone process has just what its GPU has.
     whole = seconds("time.busy")["gpu0"]
     assert seconds("proc.time.busy") == pytest.approx({"gpu0": whole, "gpu2": 0}, abs=0.002)
