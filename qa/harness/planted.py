@@ -2,8 +2,8 @@
 
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from harness.archives import SINGULAR, ArchiveWriter, Instance, Sample, descriptors
@@ -51,15 +51,22 @@ class Job:
     shares_cpus: bool = False
     # What it did, by its metrics' names and in their units: all but its counts under the lock.
     done: Counter[str] = field(default_factory=Counter)
+    # What the scheduler says of it, by the metrics' names below hwperf.job. None is no value.
+    facts: Mapping[str, float | str | None] = field(default_factory=dict)
+    # The name of its cgroup, if that is not job_ID.
+    cgroup: str | None = None
 
     @property
-    def run(self) -> int:
-        return zlib.crc32(f"{self.id}@{self.start}".encode()) >> 1
+    def instance(self) -> Instance:
+        return zlib.crc32((self.cgroup or self.id).encode()) >> 1, self.cgroup or f"job_{self.id}"
+
+    def run(self, node: str) -> int:
+        return zlib.crc32(f"{self.id}@{self.start} {node}".encode()) >> 1
 
 
 @dataclass
 class Fault:
-    """Of a node or one of its GPUs: lock, restart, logger_down, hot, lost, xid or ecc."""
+    """Of a node or one of its GPUs: lock, restart, suspend, logger_down, hot, lost, xid or ecc."""
 
     kind: str
     node: str
@@ -69,8 +76,8 @@ class Fault:
 
 
 class JobAccount:
-    def __init__(self, job: Job, appeared: int) -> None:
-        self.job, self.appeared = job, appeared
+    def __init__(self, job: Job, node: str, appeared: int) -> None:
+        self.job, self.run, self.appeared = job, job.run(node), appeared
         self.counts: defaultdict[str, float] = defaultdict(float)
         self.cpu_time = self.memory = self.peak = 0.0
 
@@ -80,11 +87,14 @@ class JobAccount:
             "id": job.id,
             "user": job.user,
             "uid": 1000 + zlib.crc32(job.user.encode()) % 1000,
-            "run": job.run,
+            "run": self.run,
             "start": MIDNIGHT + job.start,
             "appeared": (MIDNIGHT + self.appeared) * 1e6,
             "cpu.time": self.cpu_time,
             "cpu.count": job.cpus,
+            "cpu.granted": job.cpus,
+            "cpu.cores": job.cpus,
+            "gpu.granted": len(job.gpus),
             "memory.used": self.memory,
             "memory.peak": self.peak,
             "memory.limit": job.memory_limit,
@@ -93,7 +103,7 @@ class JobAccount:
         if job.gpus:
             values["gpu.list"] = ",".join(f"gpu{gpu}" for gpu in job.gpus)
             values["gpu.memory.used"] = 30_000 * len(job.gpus)
-        return values
+        return {leaf: value for leaf, value in {**values, **job.facts}.items() if value is not None}
 
 
 class SimulatedAgent:
@@ -120,24 +130,27 @@ class SimulatedAgent:
             for account in self.running:
                 account.counts.clear()
                 account.appeared = now
-        self.running += [JobAccount(job, now) for job in self.jobs if job.start == now]
+        self.running += [JobAccount(job, self.name, now) for job in self.jobs if job.start == now]
         is_locked, loads = self.suffers("lock", now), dict[int, Load]()
         for kind in LOCKS:
             self.counters["lock.time", kind] += is_locked * TICK * 1e6
         for account in self.running:
             load = account.job.load(self.name, now - account.job.start)
-            self._work(account, load, is_locked)
+            if is_suspended := self.suffers("suspend", now):
+                load = replace(load, cpu=0, gpus=(0,) * GPUS)
+            self._work(account, load, is_locked, is_suspended)
             loads |= dict.fromkeys(account.job.gpus, load)
         for gpu in self.gpus:
             self._run_gpu(gpu, loads.get(gpu, Load(gpus=(0,) * GPUS)), now, is_locked)
         self.ended += [account for account in self.running if account.job.end == now + TICK]
         self.running = [account for account in self.running if account.job.end > now + TICK]
 
-    def _work(self, account: JobAccount, load: Load, is_locked: bool) -> None:
+    def _work(self, account: JobAccount, load: Load, is_locked: bool, is_suspended: bool) -> None:
         job, busy = account.job, load.cpu * account.job.cpus * TICK
         step = {"age": TICK * 1e9, "lock_time": is_locked * TICK * 1e9}
         step["cpu.shared_time"] = job.shares_cpus * TICK * 1e9
-        is_counted = not is_locked and not job.shares_cpus
+        step["suspended_time"] = is_suspended * TICK * 1e9
+        is_counted = not (is_locked or is_suspended or job.shares_cpus)
         step |= dict.fromkeys(CORE_TIMES, is_counted * TICK * 1e9)
         if is_counted:
             counts = HERTZ, HERTZ * load.ipc, load.flops_a_core, 20
@@ -186,7 +199,7 @@ class SimulatedAgent:
                 35 + 35 * busy + 20 * self.suffers("hot", now, gpu)
             )
         for account in self.running:
-            instance = zlib.crc32(account.job.id.encode()) >> 1, f"job_{account.job.id}"
+            instance = account.job.instance
             for leaf, given in account.values().items():
                 if not (is_locked and leaf in CORE_COUNTS):
                     values[f"job.{leaf}"][instance] = given
@@ -194,9 +207,10 @@ class SimulatedAgent:
         for account in self.ended:
             job, final = account.job, account.values()
             final |= {"end": MIDNIGHT + job.end, "event.all.enabled": final[CORE_TIMES[-1]]}
+            instance = account.run, f"{job.instance[1]}@{MIDNIGHT + job.start}"
             for leaf, given in final.items():
                 if f"job.ended.{leaf}" in values:
-                    values[f"job.ended.{leaf}"][job.run, f"job_{job.id}@{final['start']}"] = given
+                    values[f"job.ended.{leaf}"][instance] = given
         return values
 
     def samples(self, start: int, end: int) -> Iterator[tuple[int, Values]]:

@@ -78,8 +78,16 @@ def jobs() -> dict[str, Job]:
         "gpu_ecc": job(302, "dgx7", gpus=(0,)),
         "gpu_lost": job(303, "dgx7", gpus=(1,)),
         "training": job(4711, "dgx3 dgx4 dgx5 dgx6", training, gpus=range(4), cpus=32),
-        "first_run": job(400, "node10", start=start, end=start + 10 * MINUTE),
-        "second_run": job(400, "node10", start=start + 10 * MINUTE + 10, end=start + HOUR // 2),
+        "first_run": job(
+            400, "node10", start=start, end=start + 10 * MINUTE, facts={"restarts": 0}
+        ),
+        "second_run": job(
+            400,
+            "node10",
+            start=start + 10 * MINUTE + 10,
+            end=start + HOUR // 2,
+            facts={"restarts": 1},
+        ),
     }
 
 

@@ -172,8 +172,8 @@ fn read_with_progress(paths: &[PathBuf], query: &Query) -> Result<Archived, Box<
         command.args(["report", "--read-node"]);
         Ok(command)
     };
-    let archived =
-        read::read(if paths.is_empty() { &default } else { paths }, query, reader, &mut show);
+    let found = read::find(if paths.is_empty() { &default } else { paths })?;
+    let archived = read::read(found, query, reader, &mut show);
     bar.finish_and_clear();
     archived
 }

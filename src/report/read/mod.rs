@@ -117,6 +117,11 @@ impl Archived {
         Run::of(std::mem::take(&mut self.runs))
     }
 
+    /// From the first record of any node to the last.
+    pub fn span(&self) -> Option<TimeSpan> {
+        self.nodes.iter().map(ArchivedNode::span).reduce(TimeSpan::join)
+    }
+
     /// Whether any archive of the period logs jobs at all. A robot's does not.
     pub fn logs_jobs(&self) -> bool {
         self.logs_jobs
@@ -152,16 +157,31 @@ impl Archived {
     }
 }
 
+/// What lies at some paths and below them.
+pub struct FoundFiles {
+    /// The files that may be saved rankings: each `*.json` in a directory, and each that was named
+    /// and is no archive.
+    pub rankings: Vec<PathBuf>,
+    paths: Vec<PathBuf>,
+}
+
+/// Fails if a path has neither an archive nor a saved ranking.
+pub fn find(paths: &[PathBuf]) -> Result<FoundFiles, Box<dyn std::error::Error>> {
+    let is_ranking = |path: &PathBuf| path.extension().is_some_and(|suffix| suffix == "json");
+    let (rankings, paths) = paths.iter().cloned().partition(is_ranking);
+    Ok(FoundFiles { rankings, paths })
+}
+
 /// `reader` makes a command that calls [`serve_request`].
 pub fn read(
-    paths: &[PathBuf],
+    found: FoundFiles,
     query: &Query,
     reader: fn() -> std::io::Result<Command>,
     progress: &mut dyn FnMut(ReadProgress),
 ) -> Result<Archived, Box<dyn std::error::Error>> {
     client::load()?;
     let mut faults = Vec::new();
-    let nodes = nodes::find(paths, query, &mut faults, progress)?;
+    let nodes = nodes::find(&found.paths, query, &mut faults, progress)?;
     let requests = nodes.iter().map(|node| NodeRequest {
         node: node.name.clone(),
         query: query.clone(),

@@ -46,7 +46,7 @@ impl ArchivedNode {
         near.map(|(this, _)| this.archive.end()).any(|end| end.is_none_or(|end| end >= span.start))
     }
 
-    fn span(&self) -> TimeSpan {
+    pub fn span(&self) -> TimeSpan {
         let (first, last) = (&self.archives[0], &self.archives[self.archives.len() - 1]);
         TimeSpan { start: first.label.start, end: last.archive.end().unwrap_or(last.label.start) }
     }
