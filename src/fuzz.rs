@@ -17,6 +17,7 @@ pub fn target(name: &str) -> Option<&'static [Parser]> {
         "admin-files" => {
             &[crate::config::fuzz, gpu::counters_csv::fuzz, jobs::fuzz_glob, jobs::fuzz_mapping]
         }
+        "job-environment" => &[crate::slurm::facts::fuzz],
         "system-text" => &[
             crate::ids::fuzz,
             crate::agent::retired::fuzz,

@@ -1,5 +1,6 @@
 //! What Slurm says of a job, to its prolog and to its tasks.
 
+mod cpus_per_node;
 pub mod facts;
 pub mod gpus;
 pub mod hostlist;
