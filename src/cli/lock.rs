@@ -124,6 +124,11 @@ impl HoldWatch {
     }
 }
 
+/// Lets the agent name this process by `command` and its job. No other thread may have started.
+pub fn name_holder(command: &str) -> io::Result<()> {
+    start_threads(command, Arc::default())
+}
+
 /// Starts the threads whose names tell the agent the command and the job. The first also watches
 /// the hold, ever more rarely, since there may be one beside each rank of a job.
 fn start_threads(command: &str, watch: Arc<Mutex<HoldWatch>>) -> io::Result<()> {

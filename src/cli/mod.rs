@@ -12,6 +12,7 @@ mod prometheus;
 mod report;
 mod sample;
 mod setup;
+mod slurm;
 mod status;
 mod sys;
 mod trace;
@@ -46,6 +47,7 @@ enum Command {
     Trace(trace::Options),
     Prometheus(prometheus::Options),
     Setup(setup::Options),
+    Slurm(slurm::Options),
 }
 
 pub fn main() -> ExitCode {
@@ -75,6 +77,7 @@ pub fn main() -> ExitCode {
         Command::Trace(options) => Ok(trace::run(options)),
         Command::Prometheus(options) => prometheus::run(options),
         Command::Setup(options) => setup::run(options, Cli::command()),
+        Command::Slurm(options) => slurm::run(options),
     };
     outcome.unwrap_or_else(|error| {
         let kind = error.downcast_ref::<io::Error>().map(io::Error::kind);

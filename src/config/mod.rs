@@ -93,6 +93,21 @@ impl ConfigFile {
         Ok(lock::Settings::main_lockfile(path))
     }
 
+    /// `jobs.gpu_mapping_dir` or its default. A slip elsewhere in the file does not hide it.
+    pub fn mapping_directory(&self) -> Result<PathBuf, String> {
+        let text = match crate::os::trust::read(&self.path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound && !self.required => {
+                String::new()
+            }
+            read => read.map_err(|error| self.describe(&error))?,
+        };
+        let (table, _) = toml::de::DeTable::parse_recoverable(&text);
+        let jobs = table.get_ref().get("jobs");
+        let named = jobs.and_then(|jobs| jobs.get_ref().get("gpu_mapping_dir")?.get_ref().as_str());
+        let gpu_mapping_dir = named.map(|path| path.to_owned().try_into()).transpose()?;
+        Ok(jobs::Settings { gpu_mapping_dir, ..Default::default() }.mapping_path().into())
+    }
+
     /// As [`Self::load`], for the agent: whoever can write the config commands its privilege.
     pub fn load_trusted(&self) -> Result<Config, String> {
         match crate::os::trust::check(&self.path) {
