@@ -62,11 +62,12 @@ impl Facts {
         if allocation.has_this_node() == Some(false) {
             return Some(certain);
         }
-        // From outside any job, it passes on its command as the name, and no restart count.
-        let is_from_outside = allocation.is_step()
-            && offset.is_none()
-            && variables.get("SLURM_JOB_CPUS_PER_NODE").is_some()
-            && variables.get("SLURM_JOB_NUM_NODES").is_none();
+        // From outside any job it passes on its command as the name, and the CPUs as those of a
+        // first component.
+        if allocation.is_step() && variables.get("SLURM_JOB_NUM_NODES").is_none() {
+            let Self { nodes, cpus, .. } = Allocation { variables, offset: Some(0) }.facts();
+            return Some(certain.or(Self { nodes, cpus, ..allocation.facts() }));
+        }
         let name = allocation.get("SLURM_JOB_NAME").or(variables.get("SLURM_JOB_NAME"));
         let restarts = variables.get("SLURM_RESTART_COUNT").unwrap_or("0").parse().ok();
         let leader = variables.of_component("SLURM_JOB_ID", 0).and_then(|id| id.parse().ok());
@@ -74,8 +75,8 @@ impl Facts {
             // No component of a heterogeneous job is an array.
             array_id: array_id(variables).filter(|_| offset.is_none()),
             het_id: leader.zip(offset).map(het_id),
-            name: name.filter(|_| !is_from_outside).map(text),
-            restarts: restarts.filter(|_| !is_from_outside),
+            name: name.map(text),
+            restarts,
             ..allocation.facts()
         }))
     }
@@ -334,8 +335,10 @@ mod tests {
             in_another_job,
             Facts { number: Some(9), start: batch().start, ..Facts::default() }
         );
-        let in_no_job = task("SLURM_STEP_ID=0 SLURM_JOB_NUM_NODES= SLURM_JOB_NAME=top", BATCH);
-        assert_eq!(in_no_job, Facts { name: None, restarts: None, ..batch() });
+        let in_no_job = "SLURM_JOB_ID=7 SLURM_JOB_NAME=top SLURM_STEP_ID=0 SLURM_CPUS_ON_NODE=1 \
+            SLURM_JOB_CPUS_PER_NODE_PACK_GROUP_0=4(x3) SLURM_JOB_NODELIST=node2 SLURMD_NODENAME=node2";
+        let expected = Facts { number: Some(7), nodes: Some(3), cpus: Some(4), ..Facts::default() };
+        assert_eq!(task("", in_no_job), expected);
     }
 
     #[test]
@@ -351,6 +354,7 @@ mod tests {
             ..Facts::default()
         };
         assert_eq!(task("", HET_STEP), expected);
+        assert_eq!(task("", &HET_STEP.replace("_HET_", "_PACK_")), expected);
         let first = task("SLURMD_NODENAME=node2", HET_STEP);
         assert_eq!((first.het_id, first.nodes, first.cpus), (Some("7+0".into()), Some(2), Some(4)));
 

@@ -10,7 +10,8 @@ const MAX_BYTES: u64 = 6 << 20;
 const MAX_VARIABLE_BYTES: u64 = 32 << 10;
 /// Slurm's limit on the components of a heterogeneous job.
 pub const MAX_COMPONENTS: u32 = 128;
-const COMPONENT_SUFFIX: &str = "_HET_GROUP_";
+/// `sbatch` and `salloc` name a component's variables in both ways, and `srun` in the second alone.
+const COMPONENT_SUFFIXES: [&str; 2] = ["_HET_GROUP_", "_PACK_GROUP_"];
 
 const NAMES: &[&str] = &[
     "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE",
@@ -84,7 +85,7 @@ impl Variables {
 
     /// Of two variables with one name the first counts, as for `getenv`.
     fn keep(&mut self, name: &str, value: &str) {
-        let is_wanted = match name.split_once(COMPONENT_SUFFIX) {
+        let is_wanted = match COMPONENT_SUFFIXES.iter().find_map(|suffix| name.split_once(suffix)) {
             Some((name, offset)) => {
                 let is_offset =
                     |number: u32| number < MAX_COMPONENTS && number.to_string() == offset;
@@ -108,7 +109,7 @@ impl Variables {
 
     /// As [`Self::get`], for the component of a heterogeneous job that has this offset.
     pub fn of_component(&self, name: &str, offset: u32) -> Option<&str> {
-        self.get(&format!("{name}{COMPONENT_SUFFIX}{offset}"))
+        COMPONENT_SUFFIXES.iter().find_map(|suffix| self.get(&format!("{name}{suffix}{offset}")))
     }
 }
 
