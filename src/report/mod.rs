@@ -1,16 +1,19 @@
 //! What a job did and what it wasted, from the archives alone.
 //!
 //! `read` turns records into the [`run`]s of jobs, `judge` draws totals and findings from those,
-//! and `show` writes them as text, JSON or a page. None of the three knows the one after it.
+//! `rank` sorts and sums them together with the jobs of `saved` rankings, and `show` writes them as
+//! text, JSON, CSV or a page. None of these knows the one after it.
 
 mod account;
 pub mod judge;
+pub mod rank;
 pub mod read;
 pub mod run;
+pub mod saved;
 mod series;
 mod settings;
 pub mod show;
-mod words;
+pub mod words;
 
 pub use series::TimeSpan;
 pub use settings::Settings;

@@ -1,13 +1,19 @@
-//! `[report]`: the thresholds of the findings.
+//! `[report]`: where the archives are, and the thresholds of the findings.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, de::Error};
+
+use crate::settings::AbsolutePath;
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
+    /// What is read if the command line names nothing.
+    #[serde(deserialize_with = "paths")]
+    pub archives: Vec<PathBuf>,
     /// The least measured time on which a finding about load may rest.
     #[serde(deserialize_with = "crate::settings::duration")]
     pub min_measured: Duration,
@@ -27,6 +33,7 @@ pub struct Settings {
 impl Default for Settings {
     fn default() -> Self {
         Self {
+            archives: Vec::new(),
             min_measured: Duration::from_secs(300),
             gpu_unused: Percent(1.0),
             gpu_low: Percent(25.0),
@@ -39,6 +46,21 @@ impl Default for Settings {
             remedies: BTreeMap::new(),
         }
     }
+}
+
+fn paths<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<PathBuf>, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(untagged, expecting = "expected a path in quotes, or a list of them")]
+    enum Paths {
+        One(PathBuf),
+        Several(Vec<PathBuf>),
+    }
+    let paths = match Paths::deserialize(deserializer)? {
+        Paths::One(path) => vec![path],
+        Paths::Several(paths) => paths,
+    };
+    let absolute = |path| AbsolutePath::try_from(path).map(|path| path.0).map_err(D::Error::custom);
+    paths.into_iter().map(absolute).collect()
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]

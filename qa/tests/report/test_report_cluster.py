@@ -130,27 +130,48 @@ def test_the_ranking_has_the_worst_first_and_the_same_findings(cluster):
     assert {name: codes(one) for name, one in ranked.items()} == {
         n: CODES.get(n, []) for n in cluster.jobs
     }
-    assert list(ranked)[:4] == ["training", "gpu_low", "gpu_unused", "healthy_gpus"]
+    wasteful = ["gpu_low", "training", "gpu_unused", "collapse", "cpu_serial", "cpu_idle"]
+    assert set(list(ranked)[:7]) == {*wasteful, "imbalance"}
+    assert [name for name in ranked if name in ("gpu_low", "cpu_serial", "imbalance")] == [
+        "gpu_low",
+        "cpu_serial",
+        "imbalance",
+    ]
+    for name in "training", "collapse", "healthy_gpus":
+        own = of(cluster, name)
+        for key in "wasted_core_seconds", "wasted_gpu_seconds":
+            assert ranked[name][key] == own[key]
+            assert (own[key] or 0) == sum(finding[key] for finding in own["findings"])
     assert ranked["collapse"]["wasted_core_seconds"] == approx(32 * HOUR, rel=0.02)
     assert ranked["cpu_idle"]["totals"]["idle_core_seconds"] == approx(
         0.6 * 16 * 2 * HOUR, rel=0.01
     )
     assert ranked["healthy_on_shared_cpus"]["totals"]["idle_core_seconds"] is None
-    assert [user["user"] for user in result["users"]][:3] == ["ada", "bob", "lin"]
-    unknown = {"jobs": 1, "wasted_core_seconds": None, "wasted_gpu_seconds": None}
-    assert {"user": "kim", **unknown} in result["users"]
-    assert "by user" not in report("-a", cluster.dir, "--user", "kim").stdout
+    users = {user["user"]: user for user in result["users"]}
+    assert list(users)[:3] == ["bob", "ada", "lin"]
+    assert {key: value for key, value in users["kim"].items() if value is not None} == {
+        "user": "kim",
+        "jobs": 1,
+    }
+    seconds = 2 * HOUR + 15
+    assert users["lin"]["granted_core_seconds"] == approx(2 * 16 * seconds)
+    assert users["lin"]["cpu_percent"] == approx((10 + 40) / 2)
+    # The cores of a job with GPUs may be idle without a finding.
+    assert users["lin"]["findings_core_seconds"] == approx(0.6 * 16 * seconds)
+    assert users["lin"]["wasted_core_seconds"] == approx((0.9 + 0.6) * 16 * seconds)
+    assert "By user" not in report("-a", cluster.dir, "--user", "kim").stdout
 
     def ids(*args):
         return sorted(one["job"]["id"] for one in report_json("-a", cluster.dir, *args)["jobs"])
 
     assert ids("--since", 0, "--user", "bob") == ids("--user", "bob") == ["200", "201", "202"]
+    assert ids("--user", "bob,kim") == ["106", "200", "201", "202"]
     assert ids("--since", MIDNIGHT + HOUR + 50) == ["104"]
     assert "104" not in ids("--since", 0, "--until", "2026-03-02 00:30")
-    assert ids("--since", "2026-03-03") == []
+    assert ids("--since", "2026-03-03") == ids("--since", 20260303) == []
     text = report("-a", cluster.dir, "--since", 0, "--top", 3).stdout
     assert f"the first 3 of {len(cluster.jobs)}" in text
-    assert re.search(r"(?m)^  201 +bob +2h00m +95% +15% +1\.60 +3\.41 +gpu_low$", text)
+    assert re.search(r"(?m)^  201 +bob .* 32\.1 +95% +0 +4\.01 +15% +3\.37 +gpu_low$", text)
 
 
 def test_the_summary_fits_one_screen_and_keeps_the_machine_apart(cluster):

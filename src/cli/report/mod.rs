@@ -1,86 +1,120 @@
 //! `hwperf report`.
 
+mod inputs;
+mod job;
+mod save;
 mod when;
 
 use std::error::Error;
 use std::io::{self, BufWriter, Write};
-use std::path::PathBuf;
-use std::process::{Command, ExitCode};
-use std::time::Duration;
-
-use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
 
 use super::options::ConfigOption;
 use super::output::{CommandResult, print_error, print_lines};
 use crate::os::pcp_env;
 use crate::report::judge::{self, Assessment};
-use crate::report::read::{self, Archived, Query, ReadProgress, Subject};
-use crate::report::run::Job;
-use crate::report::show::{Report, ReportContent, page, terminal};
+use crate::report::read::{self, Query, Subject};
+use crate::report::run::Ending;
+use crate::report::show::{
+    Figures, Gaps, Report, ReportContent, Single, csv, json, page, terminal,
+};
 use crate::report::{Settings, TimeSpan};
+use inputs::{Inputs, JobFilter};
+use job::JobRequest;
 
-/// A read that is over sooner shows no progress bar.
-const QUIET_FOR: Duration = Duration::from_millis(500);
+const DEFAULT_TOP: usize = 20;
 /// Of the text, in columns. The least is also that of a pipe.
 const WIDTHS: [usize; 2] = [80, 110];
 
 /// Report from the archives what a job did and what it wasted
 ///
-/// With JOB, reports that job. With --since or --user, ranks the jobs by the core-hours and
-/// GPU-hours that they wasted. Otherwise reports all that the archives hold, such as a robot's
-/// flight. Any user who can read the archives may run it.
+/// With JOB, reports that job. With --since, --user or --array, ranks the jobs by the core-hours
+/// and GPU-hours that their findings waste. Otherwise reports all that the archives hold, such as a
+/// robot's flight. Any user who can read the archives may run it.
+///
+/// A job counts in the period in which it ended, and always as a whole, so periods add up.
 ///
 /// Exits with 1 if the job is not found. A damaged archive is named, and the rest is reported.
 #[derive(clap::Args)]
 #[command(after_long_help = "\
 A time is 2026-03-01, \"2026-03-01 14:30\", 14:30, today, yesterday, an age such as 7d or 90min,
-or seconds since 1970.
+or seconds since 1970. A date alone is its 00:00.
 
 Examples:
   hwperf report 4711
   hwperf report 4711 --html 4711.html
+  hwperf report --array 4711
   hwperf report --since 7d --user ada
+  hwperf report --since 2026-03-01 --until 2026-04-01 --csv
   hwperf report -a /data/flight-12")]
 pub struct Options {
-    /// The job's id, such as 4711
+    /// The job, as for sacct: 4711, 4711_3, 4711+1 or a SLUID
+    #[arg(group = "one_job")]
     job: Option<String>,
 
-    /// An archive, a node's directory of them, or a directory of nodes; may be repeated
-    /// [default: $PCP_ARCHIVE_DIR]
+    /// The same as JOB, for those who are used to sacct
+    #[arg(short = 'j', hide = true, group = "one_job")]
+    job_option: Option<String>,
+
+    /// An archive, a saved ranking, or a directory with any of those below it; may be repeated
+    /// [default: the config's report.archives, else $PCP_ARCHIVE_DIR]
     #[arg(short, long = "archive", value_name = "PATH")]
     archives: Vec<PathBuf>,
 
-    /// Only jobs that ran at or after this time
+    /// Only jobs that ended at or after this time, or still run
     #[arg(short = 'S', long, value_name = "TIME", value_parser = when::parse, allow_hyphen_values = true)]
     since: Option<f64>,
 
-    /// Only what happened up to this time
+    /// Only what happened before this time; a job that had not ended by then is listed as running
     #[arg(short = 'T', long, value_name = "TIME", value_parser = when::parse, allow_hyphen_values = true)]
     until: Option<f64>,
 
-    /// Only the jobs of this user, by name or number
-    #[arg(short, long)]
-    user: Option<String>,
+    /// Only the jobs of these users, by name or number, with commas between them
+    #[arg(short, long, value_delimiter = ',')]
+    user: Vec<String>,
+
+    /// Only the jobs of this cluster
+    #[arg(short = 'M', long, value_name = "NAME")]
+    cluster: Option<String>,
+
+    /// List the tasks of this job array, and judge their sum
+    #[arg(long, value_name = "ID", conflicts_with = "one_job")]
+    array: Option<String>,
 
     /// Which run of a requeued job, from 1 [default: the last]
-    #[arg(long, value_name = "N", requires = "job", value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(long, value_name = "N", requires = "one_job", value_parser = clap::value_parser!(u32).range(1..))]
     run: Option<u32>,
 
-    /// How many rows of a ranking to show; the JSON has them all
-    #[arg(long, value_name = "N", default_value_t = 20, conflicts_with = "job")]
-    top: usize,
+    /// Fail unless the job, or the array's tasks, have ended and their final totals are logged
+    #[arg(long)]
+    ended: bool,
+
+    /// How many rows of a ranking to show; JSON and CSV have them all [default: 20, or all of an array]
+    #[arg(long, value_name = "N", conflicts_with = "one_job")]
+    top: Option<usize>,
 
     /// Report the nodes, not the jobs, even with --since
-    #[arg(long, conflicts_with_all = ["job", "user"])]
+    #[arg(long, conflicts_with_all = ["one_job", "user", "cluster", "array", "csv"])]
     whole: bool,
 
     /// Print JSON, in base units and with null for what was not measured
     #[arg(long)]
     json: bool,
 
-    /// Also write a self-contained page with charts
+    /// Print a row for each job, for a spreadsheet
+    #[arg(long, conflicts_with = "json")]
+    csv: bool,
+
+    /// Also write a self-contained page with charts; with -, print only that
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
+
+    /// Save in this directory the ranking of each past day that it lacks, as DATE.json
+    #[arg(long, value_name = "DIR", conflicts_with_all = [
+        "one_job", "user", "cluster", "array", "ended", "top", "whole", "json", "csv", "html",
+    ])]
+    save: Option<PathBuf>,
 
     #[command(flatten)]
     config: ConfigOption,
@@ -91,21 +125,32 @@ pub struct Options {
 }
 
 impl Options {
-    fn query(&self) -> Result<Query, &'static str> {
-        let subject = match &self.job {
-            Some(id) => Subject::Job(id.clone()),
-            None if !self.whole && (self.since.is_some() || self.user.is_some()) => {
-                Subject::AllJobs
-            }
-            None => Subject::Nodes,
-        };
-        let window = TimeSpan {
-            start: self.since.unwrap_or(TimeSpan::ALWAYS.start),
-            end: self.until.unwrap_or(TimeSpan::ALWAYS.end),
-        };
-        let has_charts = self.html.is_some() && subject != Subject::AllJobs;
-        let query = Query { subject, window, has_charts };
-        if window.start <= window.end { Ok(query) } else { Err("--since is later than --until") }
+    fn period(&self) -> Result<TimeSpan, &'static str> {
+        let start = self.since.unwrap_or(TimeSpan::ALWAYS.start);
+        match self.until.unwrap_or(TimeSpan::ALWAYS.end) {
+            end if end < start => Err("--since is later than --until"),
+            end if end == start => Err(
+                "the period is empty, since --until is not in it; for one day, give the next as --until",
+            ),
+            end => Ok(TimeSpan { start, end }),
+        }
+    }
+
+    fn filter(&self) -> JobFilter {
+        // squeue shows an array as 4711_[1-9], and Slurm's mail as 4711_*.
+        let array = self.array.as_deref().and_then(|id| id.split('_').next());
+        JobFilter {
+            job: self.job.clone().or(self.job_option.clone()),
+            array: array.map(String::from),
+            users: self.user.clone(),
+            cluster: self.cluster.clone(),
+        }
+    }
+
+    fn paths(&self, settings: &Settings) -> Vec<PathBuf> {
+        let given = [&self.archives, &settings.archives].into_iter().find(|it| !it.is_empty());
+        let default = || vec![pcp_env::path("PCP_ARCHIVE_DIR", "/var/log/pcp/pmlogger")];
+        given.cloned().unwrap_or_else(default)
     }
 
     /// The agent's config may be closed to users, and a slip in it should cost nobody a report.
@@ -114,7 +159,7 @@ impl Options {
             Ok(config) => Ok(config.report),
             Err(error) if self.config.is_given() => Err(error),
             Err(error) => {
-                print_error(format!("{error}; the thresholds are the defaults"));
+                print_error(format!("{error}; [report] has its defaults"));
                 Ok(Settings::default())
             }
         }
@@ -126,96 +171,147 @@ pub fn run(options: Options) -> CommandResult {
         read::serve_request()?;
         return Ok(ExitCode::SUCCESS);
     }
-    let (query, settings) = (options.query()?, options.settings()?);
-    let mut archived = read_with_progress(&options.archives, &query)?;
-    let content = choose(&options, &query.subject, &mut archived, &settings);
-    let content = content.inspect_err(|_| archived.faults.iter().for_each(print_error))?;
-    let span = match &content {
-        ReportContent::Single { assessment, .. } => assessment.run.span,
-        ReportContent::Ranking { .. } => query.window,
-    };
-    let nodes_not_logged = archived.nodes_not_logged(span);
-    let report = Report { content, faults: archived.faults, nodes_not_logged };
-    if let Some(file) = &options.html {
-        let written = std::fs::write(file, page::html(&report)?);
-        written.map_err(|cause| format!("{}: {cause}", file.display()))?;
-    }
-    if options.json {
-        report.faults.iter().for_each(print_error);
-        let mut out = BufWriter::new(io::stdout().lock());
-        serde_json::to_writer_pretty(&mut out, &report).map_err(io::Error::from)?;
-        writeln!(out).and_then(|()| out.flush())?;
-    } else {
-        let columns =
-            terminal_size::terminal_size_of(io::stdout()).map(|(width, _)| width.0.into());
-        print_lines(&terminal::lines(&report, columns.unwrap_or(WIDTHS[0]).min(WIDTHS[1])))?;
+    let (period, settings) = (options.period()?, options.settings()?);
+    let paths = options.paths(&settings);
+    match &options.save {
+        Some(directory) => save::save_days(directory, &paths, period, &settings)?,
+        None => {
+            let request =
+                Request { filter: options.filter(), options: &options, paths, period, settings };
+            print(&request.answer()?, &options)?;
+        }
     }
     Ok(ExitCode::SUCCESS)
 }
 
-fn read_with_progress(paths: &[PathBuf], query: &Query) -> Result<Archived, Box<dyn Error>> {
-    let default = [pcp_env::path("PCP_ARCHIVE_DIR", "/var/log/pcp/pmlogger")];
-    let style = ProgressStyle::with_template("{msg} {wide_bar} {pos} of {len} archives")?;
-    let bar = ProgressBar::hidden().with_style(style);
-    let mut is_shown = false;
-    let mut show = |progress: ReadProgress| {
-        if !is_shown && bar.elapsed() > QUIET_FOR {
-            bar.set_draw_target(ProgressDrawTarget::stderr());
-            is_shown = true;
-        }
-        bar.set_length(progress.total as u64);
-        bar.set_position(progress.done as u64);
-        bar.set_message(progress.stage);
-    };
-    let reader = || {
-        let mut command = Command::new(std::env::current_exe()?);
-        command.args(["report", "--read-node"]);
-        Ok(command)
-    };
-    let found = read::find(if paths.is_empty() { &default } else { paths })?;
-    let archived = read::read(found, query, reader, &mut show);
-    bar.finish_and_clear();
-    archived
+struct Request<'a> {
+    options: &'a Options,
+    filter: JobFilter,
+    paths: Vec<PathBuf>,
+    period: TimeSpan,
+    settings: Settings,
 }
 
-fn choose(
-    options: &Options,
-    subject: &Subject,
-    archived: &mut Archived,
-    settings: &Settings,
-) -> Result<ReportContent, String> {
-    let single = |run, runs| ReportContent::Single {
-        assessment: Box::new(Assessment::of(run, settings)),
-        runs,
-    };
-    if *subject == Subject::Nodes {
-        let run = archived
-            .take_whole()
-            .ok_or("the archives hold no sample of hwperf's metrics in that time")?;
-        return Ok(single(run, Vec::new()));
-    }
-    let jobs: io::Result<Vec<_>> = archived.take_jobs().collect();
-    let jobs = jobs.map_err(|cause| cause.to_string())?;
-    let mut runs: Vec<_> = jobs.into_iter().flat_map(Job::into_ranked).collect();
-    if let Some(user) = &options.user {
-        runs.retain(|run| run.job.as_ref().is_some_and(|job| job.is_owned_by(user)));
-    }
-    let Subject::Job(id) = subject else {
-        let jobs = judge::rank(runs, settings);
-        let users = judge::rank_users(&jobs, settings);
-        return Ok(ReportContent::Ranking { jobs, users, shown: options.top });
-    };
-    let spans: Vec<_> = runs.iter().map(|run| run.span).collect();
-    match options.run.map_or(runs.len(), |number| number as usize) {
-        _ if runs.is_empty() => {
-            let is_narrowed = options.user.is_some() || options.since.or(options.until).is_some();
-            let narrowed = if is_narrowed { ", for that time and user" } else { "" };
-            Err(format!(
-                "job {id} is not in the archives of {}{narrowed}",
-                archived.nodes_searched()
-            ))
+impl Request<'_> {
+    fn answer(&self) -> Result<Report, Box<dyn Error>> {
+        let (options, filter) = (self.options, &self.filter);
+        if options.ended && filter.job.is_none() && filter.array.is_none() {
+            return Err("--ended needs a job or --array".into());
         }
-        number if number <= runs.len() => Ok(single(runs.swap_remove(number - 1), spans)),
-        number => Err(format!("job {id} has no run {number}: it has {}", runs.len())),
+        let needs_jobs = !filter.is_empty() || options.csv;
+        let subject = match &filter.job {
+            Some(name) => Subject::Job(name.clone()),
+            None if needs_jobs || options.since.is_some() && !options.whole => Subject::AllJobs,
+            None => Subject::Nodes,
+        };
+        let mut inputs = self.read(subject.clone())?;
+        let has_rankings = !inputs.ranking_files.is_empty();
+        let report = match &subject {
+            Subject::Job(name) => self.job(name, &mut inputs),
+            // Saved rankings hold nothing but jobs.
+            Subject::Nodes if has_rankings && !inputs.has_archives() && !options.whole => {
+                self.ranking(&mut inputs)
+            }
+            Subject::Nodes => self.nodes(&mut inputs),
+            // A robot's archives hold none.
+            Subject::AllJobs if !needs_jobs && !has_rankings && self.lacks_jobs(&inputs) => {
+                self.nodes(&mut self.read(Subject::Nodes)?)
+            }
+            Subject::AllJobs => self.ranking(&mut inputs),
+        };
+        report.inspect_err(|_| inputs.faults.iter().for_each(print_error))
     }
+
+    fn read(&self, subject: Subject) -> Result<Inputs, Box<dyn Error>> {
+        let has_charts = self.options.html.is_some() && subject != Subject::AllJobs;
+        Inputs::read(&self.paths, &Query { subject, window: self.period, has_charts })
+    }
+
+    fn lacks_jobs(&self, inputs: &Inputs) -> bool {
+        let is_archived = inputs.archived.span().is_some_and(|span| span.overlaps(self.period));
+        is_archived && !inputs.archived.logs_jobs()
+    }
+
+    fn nodes(&self, inputs: &mut Inputs) -> Result<Report, Box<dyn Error>> {
+        let run = inputs.archived.take_whole();
+        let run = run.ok_or("the archives hold no sample of hwperf's metrics in that time")?;
+        let nodes_not_logged = inputs.archived.nodes_not_logged(run.span);
+        let figures = Figures::Archived(Box::new(Assessment::of(run, &self.settings)));
+        let single = Single { figures, runs: Vec::new(), notes: Vec::new() };
+        let gaps = Gaps { faults: inputs.faults.clone(), nodes_not_logged, caveats: Vec::new() };
+        Ok(Report { content: ReportContent::Single(Box::new(single)), gaps })
+    }
+
+    fn job(&self, name: &str, inputs: &mut Inputs) -> Result<Report, Box<dyn Error>> {
+        let run = self.options.run.map(|number| number as usize);
+        let request = JobRequest { name, filter: &self.filter, run, period: self.period };
+        let single = request.find(inputs, &self.settings).inspect_err(|_| {
+            let of_nodes = inputs.archived.caveats(self.period);
+            let of_nodes = Vec::from_iter(of_nodes.iter().map(|it| (&*it.node, it.caveat)));
+            judge::archive_caveats(&of_nodes).iter().for_each(print_error);
+        })?;
+        if self.options.ended && !has_final_totals(&single) {
+            return Err(format!("job {name} has no final totals from all its nodes").into());
+        }
+        let run = single.assessment().map(|assessment| &assessment.run);
+        let gaps = Gaps {
+            faults: inputs.faults.clone(),
+            nodes_not_logged: run
+                .map(|run| inputs.archived.nodes_not_logged_for(run))
+                .unwrap_or_default(),
+            caveats: Vec::new(),
+        };
+        Ok(Report { content: ReportContent::Single(Box::new(single)), gaps })
+    }
+
+    fn ranking(&self, inputs: &mut Inputs) -> Result<Report, Box<dyn Error>> {
+        let (options, array) = (self.options, self.filter.array.clone());
+        let lists_all = options.json || options.csv;
+        let ranking = inputs.rank(&self.filter, self.period, lists_all, &self.settings)?;
+        let rows = &ranking.rows;
+        match &array {
+            _ if rows.is_empty() && self.period.start > when::seconds(*when::NOW) => {
+                return Err("the period is empty, since --since is in the future".into());
+            }
+            Some(id) if rows.is_empty() => {
+                return Err(format!("array {id} is not in {}", inputs.searched()).into());
+            }
+            Some(id) if options.ended && rows.iter().any(|row| row.is_running()) => {
+                return Err(format!("array {id} has tasks without final totals").into());
+            }
+            _ => {}
+        }
+        let shown = options.top.unwrap_or(if array.is_some() { usize::MAX } else { DEFAULT_TOP });
+        let content = ReportContent::Ranking { ranking: Box::new(ranking), shown, array };
+        Ok(Report { content, gaps: inputs.gaps(self.period) })
+    }
+}
+
+fn has_final_totals(single: &Single) -> bool {
+    let mut nodes = single.assessment().into_iter().flat_map(|assessment| &assessment.run.nodes);
+    single.summary().job.iter().all(|job| !job.running && job.missing_nodes() == 0)
+        && nodes.all(|node| node.ending == Ending::Whole)
+}
+
+fn print(report: &Report, options: &Options) -> Result<(), Box<dyn Error>> {
+    let mut out = BufWriter::with_capacity(64 << 10, io::stdout());
+    if let Some(file) = &options.html {
+        let page = page::html(report)?;
+        if file == Path::new("-") {
+            return Ok(writeln!(out, "{page}").and_then(|()| out.flush())?);
+        }
+        std::fs::write(file, page).map_err(|cause| format!("{}: {cause}", file.display()))?;
+    }
+    if options.json {
+        report.gaps.faults.iter().for_each(print_error);
+        json::write(report, &mut out)?;
+    } else if options.csv {
+        report.gaps.sentences(usize::MAX).iter().for_each(print_error);
+        csv::write(report, &mut out)?;
+    } else {
+        let columns =
+            terminal_size::terminal_size_of(io::stdout()).map(|(width, _)| width.0.into());
+        print_lines(&terminal::lines(report, columns.unwrap_or(WIDTHS[0]).min(WIDTHS[1])))?;
+    }
+    Ok(out.flush()?)
 }

@@ -1,7 +1,8 @@
 //! Findings about what a job was granted and left idle: GPUs, cores and memory.
 
+use super::finding::{Finding, Waste};
+use super::summary::Usage;
 use super::totals::{granted_cpu_time, idle, pooled};
-use super::{Finding, Waste};
 use crate::report::account::{Quantity, Tally};
 use crate::report::run::{NodeRun, PartKind, Run};
 use crate::report::settings::{FindingCode, Settings};
@@ -32,6 +33,8 @@ pub fn findings(run: &Run, settings: &Settings) -> Vec<Finding> {
 struct MeasuredGpus<'a> {
     places: Vec<String>,
     busy: &'a Tally,
+    /// If not, `busy` is only of the time in which the job had a process on them.
+    is_granted: bool,
 }
 
 impl MeasuredGpus<'_> {
@@ -48,17 +51,23 @@ impl MeasuredGpus<'_> {
 /// Those that were measured for half of the run, or else for long enough.
 fn gpu_loads<'a>(node: &'a NodeRun, settings: &Settings) -> Vec<MeasuredGpus<'a>> {
     let place = |gpu: &String| format!("{} {gpu}", node.node);
-    let enough = settings.min_measured.as_secs_f64().min(node.seconds / 2.0);
+    let enough = settings.min_measured.as_secs_f64().min(node.active_seconds() / 2.0);
+    let is_granted = node.is_gpu_grant_known;
     let is_measured = |load: &MeasuredGpus| load.busy.base > 0.0 && load.seconds() >= enough;
     let each = node.parts(PartKind::Gpu).filter_map(|gpu| {
         Some(MeasuredGpus {
             places: vec![place(&gpu.name)],
             busy: gpu.account.get(&Quantity::GpuBusy)?,
+            is_granted,
         })
     });
     let each: Vec<_> = each.filter(is_measured).collect();
     let all = node.account.get(&Quantity::GpuBusy).filter(|_| !node.gpus.is_empty());
-    let all = all.map(|busy| MeasuredGpus { places: node.gpus.iter().map(place).collect(), busy });
+    let all = all.map(|busy| MeasuredGpus {
+        places: node.gpus.iter().map(place).collect(),
+        busy,
+        is_granted,
+    });
     // The job's own total also has its first and last moments, in which all its work may lie.
     let is_unused = |load: &MeasuredGpus| load.share() < settings.gpu_unused.share();
     match all.filter(is_measured) {
@@ -77,44 +86,84 @@ fn gpu_finding(
     let share = busy.rate()?;
     let places: Vec<_> = loads.iter().flat_map(|load| load.places.clone()).collect();
     let text = format!(
-        "{} of {} {}: busy for {} of {} (threshold {threshold}%): {}.",
+        "{} of {} {}: busy for {} of {}{} (threshold {threshold}%): {}.",
         places.len(),
         counted(run.gpu_count(), "GPU"),
         if code == FindingCode::GpuUnused { "unused" } else { "little used" },
         percent(share),
         duration(busy.base / places.len() as f64),
+        if loads.iter().any(|load| load.is_granted) { "" } else { " with a process" },
         some_of(&places),
     );
     let finding = Finding::new(code, text, share * 100.0, threshold);
-    Some(finding.at(places).wasting(Waste::of_gpus(idle(&busy))))
+    let granted = pooled(loads.iter().filter(|load| load.is_granted).map(|load| load.busy));
+    Some(finding.at(places).wasting(Waste::of_gpus(idle(&granted))))
 }
 
 /// A GPU job's cores are there to wait for its GPUs.
 fn idle_cores(run: &Run, settings: &Settings) -> Option<Finding> {
     let each = run.nodes.iter().map(granted_cpu_time);
-    let time = pooled(each.collect::<Option<Vec<_>>>().filter(|_| run.gpu_count() == 0)?);
-    let (share, cores, threshold) = (time.rate()?, run.cpu_count()?, settings.cpu_idle.0);
+    let time = pooled(&each.collect::<Option<Vec<_>>>().filter(|_| run.gpu_count() == 0)?);
+    let (share, cores, threshold) = (time.rate()?, run.core_count()?, settings.cpu_idle.0);
     let is_measured = time.base / f64::from(cores) >= settings.min_measured.as_secs_f64();
     if !is_measured || share >= settings.cpu_idle.share() {
         return None;
     }
     let busy_cores = share * f64::from(cores);
-    let (code, what) = match SERIAL_CORES.contains(&busy_cores) {
-        true => (FindingCode::CpuSerial, format!("Serial work on {cores} cores")),
-        false => (FindingCode::CpuIdle, format!("{} of {cores} cores busy", number(busy_cores))),
+    let (code, used) = (idle_code(busy_cores, f64::from(cores)), percent(share));
+    let what = match code {
+        _ if cores == 1 => format!("Its one core was busy for {used} of the time"),
+        FindingCode::CpuSerial => {
+            format!("Serial work on {cores} cores: {used} of their time was used")
+        }
+        _ => {
+            format!("{} of {cores} cores busy: {used} of their time was used", number(busy_cores))
+        }
     };
-    let text =
-        format!("{what}: {} of their time was used (threshold {threshold}%).", percent(share));
-    Some(Finding::new(code, text, share * 100.0, threshold).wasting(Waste::of_cores(idle(&time))))
+    let text = format!("{what} (threshold {threshold}%).");
+    let finding =
+        Finding::new(code, text, share * 100.0, threshold).wasting(Waste::of_cores(idle(&time)));
+    Some(match cores {
+        1 => finding.with_remedy("Look for waits on files, the network or input."),
+        _ => finding,
+    })
+}
+
+fn idle_code(busy_cores: f64, cores: f64) -> FindingCode {
+    let is_serial = cores >= 2.0 && SERIAL_CORES.contains(&busy_cores);
+    if is_serial { FindingCode::CpuSerial } else { FindingCode::CpuIdle }
+}
+
+/// Judges as one job several that were each too short, and that ran for `seconds` in all. It gives
+/// the finding, and what that wastes beyond the jobs' own findings.
+pub fn judge_short_jobs(
+    [cores, gpus]: [Usage; 2],
+    has_gpus: bool,
+    seconds: f64,
+    settings: &Settings,
+) -> Option<(FindingCode, Waste)> {
+    let usage = if has_gpus { gpus } else { cores };
+    let busy = usage.busy_percent().filter(|_| seconds >= settings.min_measured.as_secs_f64())?;
+    let further = (usage.idle - usage.wasted).max(0.0);
+    if !has_gpus {
+        let code = idle_code((cores.granted - cores.idle) / seconds, cores.granted / seconds);
+        return (busy < settings.cpu_idle.0).then_some((code, Waste::of_cores(further)));
+    }
+    let thresholds =
+        [(FindingCode::GpuUnused, settings.gpu_unused), (FindingCode::GpuLow, settings.gpu_low)];
+    let (code, _) = thresholds.into_iter().find(|(_, threshold)| busy < threshold.0)?;
+    Some((code, Waste::of_gpus(further)))
 }
 
 /// Memory is asked for by the node, so the fullest one decides.
 fn unused_memory(run: &Run, settings: &Settings) -> Option<Finding> {
-    let is_measured = |node: &&NodeRun| node.seconds >= settings.min_measured.as_secs_f64();
+    let is_measured =
+        |node: &&NodeRun| node.active_seconds() >= settings.min_measured.as_secs_f64();
     let peak_and_limit = |node: &NodeRun| {
         node.account.peak(Quantity::Memory).zip(node.memory_limit.filter(|&limit| limit > 0.0))
     };
-    run.nodes.iter().find(is_measured)?;
+    // One of the missing nodes may be the fullest.
+    run.nodes.iter().find(is_measured).filter(|_| run.missing_nodes() == 0)?;
     let each: Vec<_> = run.nodes.iter().map(peak_and_limit).collect::<Option<_>>()?;
     let (peak, limit) = each.into_iter().max_by(|a, b| (a.0 / a.1).total_cmp(&(b.0 / b.1)))?;
     let (share, threshold) = (peak / limit, settings.memory_unused.0);

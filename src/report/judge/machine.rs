@@ -1,6 +1,6 @@
 //! Findings about the hardware, which are no fault of the job's.
 
-use super::Finding;
+use super::finding::Finding;
 use crate::report::account::{Quantity, Tally};
 use crate::report::run::{PartKind, Run};
 use crate::report::settings::{FindingCode, Settings};

@@ -2,20 +2,28 @@
 
 use std::collections::BTreeMap;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::report::account::Quantity::{self, *};
 use crate::report::account::Tally;
-use crate::report::run::NodeRun;
+use crate::report::run::{Caveat, Ending, NodeRun, Run};
 
 /// A job that shared its CPUs for more of its time than this was not granted them.
 const MOST_SHARED: f64 = 0.1;
+/// The share of a job's time that an amount may lack and still be its total, since the job before
+/// it may linger for a moment.
+const MOST_UNMEASURED: f64 = 0.02;
+/// Counting begins and ends up to this long from the job's own start and end.
+const COUNTING_LAG_SECONDS: f64 = 1.0;
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Totals {
     pub cpu_seconds: Option<f64>,
-    /// Of the cores granted.
+    /// Of the physical cores granted.
     pub cpu_percent: Option<f64>,
+    /// Without the time for which the job was suspended, as for its GPUs.
+    pub granted_core_seconds: Option<f64>,
     pub idle_core_seconds: Option<f64>,
     /// This and the other peaks and limits are summed over the nodes.
     pub memory_peak_bytes: Option<f64>,
@@ -31,6 +39,7 @@ pub struct Totals {
     pub dram_energy_joules: Option<f64>,
     pub gpu_busy_seconds: Option<f64>,
     pub gpu_busy_percent: Option<f64>,
+    pub granted_gpu_seconds: Option<f64>,
     pub idle_gpu_seconds: Option<f64>,
     pub gpu_sm_percent: Option<f64>,
     pub gpu_tensor_percent: Option<f64>,
@@ -49,7 +58,21 @@ pub struct Totals {
 }
 
 impl Totals {
-    pub fn of(nodes: &[NodeRun]) -> Self {
+    pub(super) fn of_run(run: &Run) -> Self {
+        Self::of(&run.nodes, run.missing_nodes())
+    }
+
+    pub fn of_node(node: &NodeRun) -> Self {
+        Self::of(std::slice::from_ref(node), 0)
+    }
+
+    /// What these say of a job that also had other nodes.
+    pub(super) fn withheld(&self) -> Self {
+        let events = self.events.keys().map(|name| (name.clone(), None)).collect();
+        Self { coverage_percent: self.coverage_percent, events, ..Self::default() }
+    }
+
+    fn of(nodes: &[NodeRun], missing_nodes: usize) -> Self {
         let sum =
             |of: &dyn Fn(&NodeRun) -> Option<f64>| nodes.iter().filter_map(of).reduce(|a, b| a + b);
         let most =
@@ -60,7 +83,17 @@ impl Totals {
         let mean =
             |quantity| pooled(nodes.iter().filter_map(|node| node.account.get(&quantity))).rate();
         let percent = |quantity| mean(quantity).map(|share| share * 100.0);
-        let covered = sum(&|node| coverage(node).map(|share| share * node.seconds));
+        let total = |quantity: Quantity| {
+            amount(quantity.clone()).filter(|_| nodes.iter().all(|node| is_whole(node, &quantity)))
+        };
+        let cpu_time = nodes.iter().map(cpu_time).collect::<Option<Vec<_>>>();
+        let granted_cores = nodes.iter().map(granted_cpu_time).collect::<Option<Vec<_>>>();
+        let with_gpus = nodes.iter().filter(|node| node.job.is_none() || !node.gpus.is_empty());
+        let granted_gpus = with_gpus.filter_map(granted_gpu_time).collect::<Vec<_>>();
+        let granted_gpus = Some(granted_gpus).filter(|each| !each.is_empty());
+        let granted = |each: &Vec<Tally>| each.iter().map(|time| time.base).sum();
+        let left_idle = |each: &Vec<Tally>| each.iter().map(idle).sum();
+        let has_traffic = |node: &NodeRun| node.account.rate(MemoryTraffic).is_some();
         let events = nodes.iter().flat_map(|node| {
             let counted = node.account.iter().filter_map(|(quantity, _)| match quantity {
                 Event(name) => Some(name.to_string()),
@@ -74,8 +107,9 @@ impl Totals {
         }
         Self {
             cpu_seconds: amount(CpuTime),
-            cpu_percent: percent(CpuTime),
-            idle_core_seconds: sum(&|node| granted_cpu_time(node).map(idle)),
+            cpu_percent: cpu_time.and_then(|each| pooled(&each).rate()).map(|share| share * 100.0),
+            granted_core_seconds: granted_cores.as_ref().map(granted),
+            idle_core_seconds: granted_cores.as_ref().map(left_idle),
             memory_peak_bytes: peak(Memory),
             memory_limit_bytes: sum(&|node| node.memory_limit),
             cycles: amount(Cycles),
@@ -83,25 +117,24 @@ impl Totals {
             ipc: mean(Ipc),
             flops: amount(Flops),
             flops_per_second: rate(Flops),
-            memory_traffic_bytes: amount(MemoryTraffic),
-            memory_bytes_per_second: rate(MemoryTraffic),
-            cpu_energy_joules: amount(CpuEnergy),
-            dram_energy_joules: amount(DramEnergy),
+            memory_traffic_bytes: total(MemoryTraffic),
+            memory_bytes_per_second: rate(MemoryTraffic)
+                .filter(|_| nodes.iter().all(|node| node.job.is_none() || has_traffic(node))),
+            cpu_energy_joules: total(CpuEnergy),
+            dram_energy_joules: total(DramEnergy),
             gpu_busy_seconds: amount(GpuBusy),
             gpu_busy_percent: percent(GpuBusy),
-            idle_gpu_seconds: sum(&|node| {
-                node.account.get(&GpuBusy).filter(|t| t.base > 0.0).map(idle)
-            }),
+            granted_gpu_seconds: granted_gpus.as_ref().map(granted),
+            idle_gpu_seconds: granted_gpus.as_ref().map(left_idle),
             gpu_sm_percent: percent(SmActive),
             gpu_tensor_percent: percent(TensorActive),
             gpu_dram_percent: percent(DramActive),
             gpu_memory_peak_bytes: peak(GpuMemory),
-            gpu_energy_joules: amount(GpuEnergy),
+            gpu_energy_joules: total(GpuEnergy),
             board_energy_joules: amount(BoardEnergy),
             board_watts: rate(BoardEnergy),
             temperature_peak_celsius: most(&|node| node.account.peak(Temperature)),
-            coverage_percent: (covered.zip(sum(&|node| coverage(node).and(Some(node.seconds)))))
-                .map(|(covered, seconds)| 100.0 * covered / seconds),
+            coverage_percent: coverage(nodes, missing_nodes).map(|share| share * 100.0),
             lock_seconds: most(&|node| node.account.amount(CpuLock)),
             cpu_shared_seconds: most(&|node| node.account.amount(CpuShared)),
             gpu_shared_seconds: most(&|node| node.account.amount(GpuShared)),
@@ -124,24 +157,73 @@ pub fn idle(tally: &Tally) -> f64 {
     (tally.base - tally.amount).max(0.0)
 }
 
-/// CPU time over core-seconds, if the cores were the job's own.
-pub fn granted_cpu_time(node: &NodeRun) -> Option<&Tally> {
-    let shared = node.account.amount(CpuShared).unwrap_or_default();
-    node.account
-        .get(&CpuTime)
-        .filter(|time| time.base > 0.0 && shared <= MOST_SHARED * node.seconds)
+/// CPU time over core-seconds. A core is no more than busy, however many of its threads are.
+fn cpu_time(node: &NodeRun) -> Option<Tally> {
+    let time = node.account.get(&CpuTime).filter(|time| time.base > 0.0)?;
+    Some(Tally { amount: time.amount.min(time.base), base: time.base, ..Tally::default() })
 }
 
-/// The share of its time in which the core counters ran; on a node without any, the GPUs.
-pub fn coverage(node: &NodeRun) -> Option<f64> {
+/// CPU time over core-seconds, if the cores are known and were the job's own.
+pub fn granted_cpu_time(node: &NodeRun) -> Option<Tally> {
+    let shared = node.account.amount(CpuShared).unwrap_or_default();
+    cpu_time(node).filter(|_| shared <= MOST_SHARED * node.seconds)
+}
+
+/// Busy time over GPU-seconds, if it is known for how long the job held its GPUs.
+fn granted_gpu_time(node: &NodeRun) -> Option<Tally> {
+    let busy = pooled(node.account.get(&GpuBusy));
+    (busy.base > 0.0 && (node.job.is_none() || node.is_gpu_grant_known)).then_some(busy)
+}
+
+/// Whether the node has all of the job's energy or memory traffic there, and not just a part.
+pub fn is_whole(node: &NodeRun, quantity: &Quantity) -> bool {
+    let seconds = node.active_seconds();
+    let is_brief = |time: f64| time <= MOST_UNMEASURED * seconds;
+    let time = |quantity| node.account.amount(quantity).unwrap_or_default();
+    let tally = node.account.get(quantity);
+    match quantity {
+        _ if node.job.is_none() => true,
+        GpuEnergy if node.gpus.is_empty() => true,
+        GpuEnergy => tally.is_some() && is_brief(time(GpuShared)),
+        _ => {
+            let is_measured = |tally: &Tally| is_brief(seconds - tally.base - COUNTING_LAG_SECONDS);
+            tally.is_some_and(is_measured) && is_brief(time(SocketShared))
+        }
+    }
+}
+
+/// The share of all the nodes' time that was counted. Time of which the archives say nothing is
+/// in it too: that of missing nodes, of missing tails, and of a node whose logger stopped.
+fn coverage(nodes: &[NodeRun], missing_nodes: usize) -> Option<f64> {
+    let longest = nodes.iter().map(NodeRun::active_seconds).fold(0.0, f64::max);
+    let (mut counted, mut all) = (None, missing_nodes as f64 * longest);
+    for node in nodes {
+        let own = counted_seconds(node).map(|seconds| seconds.min(node.active_seconds()));
+        counted = counted.into_iter().chain(own).reduce(|a, b| a + b);
+        all += match node.ending {
+            _ if node.job.is_none() => own.map_or(0.0, |_| node.seconds),
+            Ending::Whole => node.active_seconds(),
+            Ending::MissingTail(tail) => node.active_seconds() + tail,
+            Ending::Running => longest,
+        };
+    }
+    counted.filter(|_| all > 0.0).map(|counted| counted / all)
+}
+
+/// The time for which the core counters really ran; on a node without any, the GPUs.
+fn counted_seconds(node: &NodeRun) -> Option<f64> {
     let account = &node.account;
     let counts =
         account.iter().filter(|(quantity, tally)| quantity.is_core_count() && tally.base > 0.0);
     let was_kept_off = [CpuLock, CpuShared].into_iter().any(|why| account.amount(why) > Some(0.0));
     let has_counts = account.iter().any(|(quantity, _)| quantity.is_core_count());
-    let seconds = (counts.map(|(_, tally)| tally.base).reduce(f64::max))
+    let turns = node.caveats.iter().find_map(|caveat| match caveat {
+        Caveat::Multiplexed { share } => Some(share),
+        _ => None,
+    });
+    (counts.map(|(_, tally)| tally.base).reduce(f64::min))
         .or(account.amount(Counted))
+        .map(|seconds| seconds * turns.unwrap_or(&1.0))
         .or((was_kept_off && !has_counts && !node.events.is_empty()).then_some(0.0))
-        .or(account.base(GpuBusy).map(|base| base / node.gpus.len().max(1) as f64))?;
-    (node.seconds > 0.0).then(|| (seconds / node.seconds).min(1.0))
+        .or(account.base(GpuBusy).map(|base| base / node.gpus.len().max(1) as f64))
 }

@@ -2,8 +2,8 @@
 
 use serde::Serialize;
 
+use super::finding::{Finding, Waste};
 use super::totals::granted_cpu_time;
-use super::{Finding, Waste};
 use crate::report::account::Quantity;
 use crate::report::read::JUDGED_BINS;
 use crate::report::run::{NodeRun, PartKind, Run};
@@ -51,7 +51,7 @@ impl WorkMeasure {
                 // CPUs that it shared were not counted.
                 let is_whole =
                     node.account.amount(Quantity::CpuShared).is_none_or(|time| time == 0.0);
-                node.cpus.filter(|_| is_whole).map(f64::from)
+                node.cores.filter(|_| is_whole).map(f64::from)
             }
             Quantity::Flops => None,
             Quantity::CpuTime => granted_cpu_time(node).and(Some(1.0)),
@@ -59,16 +59,26 @@ impl WorkMeasure {
         }
     }
 
+    /// A core is no more than busy, however many of its threads are.
+    fn most(&self) -> f64 {
+        if self.quantity == Quantity::CpuTime { 1.0 } else { f64::MAX }
+    }
+
     fn bins(&self, node: &NodeRun, grid: TimeGrid) -> Option<Vec<TimeBin>> {
         let (divisor, bins) = (self.divisor(node)?, node.account.series(&self.quantity)?.on(grid));
-        Some(bins.iter().map(|&bin| TimeBin { base: bin.base * divisor as f32, ..bin }).collect())
+        let each = bins.iter().map(|&bin| {
+            let base = bin.base * divisor as f32;
+            TimeBin { amount: bin.amount.min((f64::from(base) * self.most()) as f32), base, ..bin }
+        });
+        Some(each.collect())
     }
 
     /// What is lost if the node does nothing for so long.
     fn waste(&self, node: &NodeRun, seconds: f64) -> Waste {
         match self.quantity {
+            Quantity::GpuBusy if !node.is_gpu_grant_known => Waste::default(),
             Quantity::GpuBusy => Waste::of_gpus(seconds * node.gpus.len() as f64),
-            _ => Waste::of_cores(seconds * f64::from(node.cpus.unwrap_or_default())),
+            _ => Waste::of_cores(seconds * f64::from(node.cores.unwrap_or_default())),
         }
     }
 }
@@ -210,10 +220,8 @@ fn outlier(measure: &WorkMeasure, mut rates: Vec<(String, f64)>) -> Option<Outli
 pub fn node_outlier(run: &Run) -> Option<Outlier> {
     let found = [GPU_LOAD, CPU_LOAD, ARITHMETIC, IPC].into_iter().filter_map(|measure| {
         let rate = |node: &NodeRun| {
-            Some((
-                node.node.clone(),
-                node.account.rate(measure.quantity.clone())? / measure.divisor(node)?,
-            ))
+            let rate = node.account.rate(measure.quantity.clone())? / measure.divisor(node)?;
+            Some((node.node.clone(), rate.min(measure.most())))
         };
         outlier(&measure, run.nodes.iter().filter_map(rate).collect())
     });

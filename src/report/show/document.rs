@@ -12,6 +12,8 @@ pub struct Document {
     pub title: String,
     /// Who, where and when.
     pub identity: Vec<String>,
+    /// What the reader should know before the figures.
+    pub notes: Vec<String>,
     pub findings: Vec<FindingGroup>,
     pub totals: Vec<TotalLine>,
     pub trust: Vec<String>,
@@ -19,7 +21,7 @@ pub struct Document {
 }
 
 pub struct FindingGroup {
-    pub heading: &'static str,
+    pub heading: String,
     pub is_machine: bool,
     pub findings: Vec<ShownFinding>,
 }
@@ -40,7 +42,7 @@ pub struct TotalLine {
 
 pub struct ReportTable {
     pub title: String,
-    /// Names the outlier.
+    /// Names the outlier, or explains the columns.
     pub note: Option<String>,
     pub columns: Vec<ReportColumn>,
     pub rows: Vec<ReportRow>,
@@ -50,6 +52,8 @@ pub struct ReportTable {
 pub struct ReportColumn {
     pub heading: &'static str,
     pub is_text: bool,
+    /// A terminal that is too narrow for the table leaves it out.
+    pub is_optional: bool,
 }
 
 pub struct ReportRow {
@@ -68,7 +72,11 @@ pub struct ReportCell {
 impl ReportCell {
     pub fn text(heading: &'static str, text: &str) -> Self {
         let text = printable(&shorten(text, LONGEST_CELL)).into();
-        Self { column: ReportColumn { heading, is_text: true }, text, bar: None }
+        Self {
+            column: ReportColumn { heading, is_text: true, is_optional: false },
+            text,
+            bar: None,
+        }
     }
 
     pub fn figure(
@@ -77,7 +85,15 @@ impl ReportCell {
         words: impl Fn(f64) -> String,
     ) -> Self {
         let text = value.map_or(UNKNOWN.into(), words);
-        Self { column: ReportColumn { heading, is_text: false }, text, bar: None }
+        Self {
+            column: ReportColumn { heading, is_text: false, is_optional: false },
+            text,
+            bar: None,
+        }
+    }
+
+    pub fn optional(self) -> Self {
+        Self { column: ReportColumn { is_optional: true, ..self.column }, ..self }
     }
 
     pub fn with_bar(self, share: Option<f64>) -> Self {

@@ -2,9 +2,9 @@
 
 use askama::Template;
 
-use super::chart::{self, Chart};
+use super::charts::chart::{self, Chart};
+use super::charts::scatter::{self, Scatter};
 use super::document::Document;
-use super::scatter::{self, Scatter};
 use super::{Report, ReportContent, compose};
 use crate::report::words;
 
@@ -21,7 +21,7 @@ struct ReportPage {
 
 pub fn html(report: &Report) -> askama::Result<String> {
     let run = match &report.content {
-        ReportContent::Single { assessment, .. } => Some(&assessment.run),
+        ReportContent::Single(single) => single.assessment().map(|assessment| &assessment.run),
         ReportContent::Ranking { .. } => None,
     };
     let page = ReportPage {

@@ -1,5 +1,7 @@
 //! The rows of GPUs, rails, threads and the like, for both the tables and the JSON.
 
+use rustc_hash::FxHashMap;
+
 use super::document::{ReportCell, ReportTable};
 use super::figures::{bytes, percentage};
 use crate::report::account::{Account, Quantity::*};
@@ -112,7 +114,8 @@ impl PartLayout {
             let first = |part: &NodePart| (self.figures[0].of)(&part.account).unwrap_or_default();
             parts.sort_by(|a, b| first(b).total_cmp(&first(a)));
         }
-        let mut named: Vec<_> = parts.into_iter().map(|part| named(node, part)).collect();
+        let processes = traced_processes(node);
+        let mut named: Vec<_> = parts.into_iter().map(|part| named(part, &processes)).collect();
         for gpu in node.gpus.iter().filter(|_| self.kind == PartKind::Gpu) {
             if named.iter().all(|part| part.name != gpu) {
                 named.push(NamedPart { name: gpu, process: None, account: None });
@@ -122,24 +125,29 @@ impl PartLayout {
     }
 }
 
-fn named<'a>(node: &'a NodeRun, part: &'a NodePart) -> NamedPart<'a> {
+/// Their names, by pid.
+fn traced_processes(node: &NodeRun) -> FxHashMap<&str, &str> {
+    let names = node.parts(PartKind::CudaProcess).map(|process| &*process.name);
+    names.map(|name| (name.split(' ').next().unwrap_or(name), name)).collect()
+}
+
+fn named<'a>(part: &'a NodePart, processes: &FxHashMap<&str, &'a str>) -> NamedPart<'a> {
     let account = Some(&part.account);
     let traced = part.name.split_once(' ').filter(|_| part.kind == PartKind::CudaThread);
     let Some((number, thread)) = traced else {
         return NamedPart { name: &part.name, process: None, account };
     };
     let pid = number.split('.').next().unwrap_or(number);
-    let mut processes = node.parts(PartKind::CudaProcess).map(|process| &*process.name);
-    let process = processes.find(|name| name.split(' ').next() == Some(pid));
-    NamedPart { name: thread, process: Some(process.unwrap_or(pid)), account }
+    NamedPart { name: thread, process: Some(processes.get(pid).copied().unwrap_or(pid)), account }
 }
 
 /// The few with the most kernel time.
 pub fn busiest_threads(run: &Run) -> Vec<(&str, f64)> {
     const SHOWN: usize = 3;
     let threads = run.nodes.iter().flat_map(|node| {
-        node.parts(PartKind::CudaThread)
-            .filter_map(|part| Some((named(node, part).name, part.account.amount(KernelTime)?)))
+        node.parts(PartKind::CudaThread).filter_map(|part| {
+            Some((named(part, &FxHashMap::default()).name, part.account.amount(KernelTime)?))
+        })
     });
     let mut threads: Vec<_> = threads.collect();
     threads.sort_by(|a, b| b.1.total_cmp(&a.1));
@@ -171,8 +179,6 @@ pub fn tables(assessment: &Assessment) -> impl Iterator<Item = ReportTable> {
         let mut table = ReportTable::new(layout.title, outlier, rows)?;
         if left_out > 0 {
             table.note = Some(format!("The busiest; --json has {left_out} more."));
-        } else if layout.kind == PartKind::CudaThread && run.job.is_some() {
-            table.note = Some("All that the job's owner traced on its nodes while it ran.".into());
         }
         Some(table)
     })

@@ -1,80 +1,144 @@
 //! The document of one job, or of all that the archives hold.
 
-use std::slice;
-
 use super::document::{Document, FindingGroup, ReportCell, ReportTable, ShownFinding, TotalLine};
-use super::figures::{bytes, hours, percentage, period};
-use super::parts;
-use crate::report::judge::{Assessment, Finding, Totals, Waste};
-use crate::report::run::{NodeRun, Run};
-use crate::report::series::TimeSpan;
+use super::figures::{bytes, percentage, period, resource_hours};
+use super::{Single, parts};
+use crate::report::judge::{Assessment, Finding, JobFacts, Totals, Waste};
+use crate::report::run::NodeRun;
 use crate::report::words::{count, counted, duration, energy, number, scaled, some_of};
 
 const NOT_MEASURED: &str = "not measured";
 
-pub fn document(assessment: &Assessment, runs: &[TimeSpan]) -> Document {
-    let Assessment { run, totals, .. } = assessment;
-    let title = match &run.job {
+pub fn document(single: &Single) -> Document {
+    let summary = single.summary();
+    let job = summary.job.as_ref();
+    let title = match job {
         Some(job) => {
-            format!("Job {} of {}", job.id, job.owner().unwrap_or("an unknown user".into()))
+            format!("Job {} of {}", ids(job), job.owner().unwrap_or("an unknown user".into()))
         }
-        None => "All that the archives hold".into(),
+        None => "What the archives hold".into(),
     };
-    let group = |heading, is_machine| {
-        let own = assessment.findings.iter().filter(|finding| finding.machine_fault == is_machine);
+    let part = job.filter(|job| job.missing_nodes() > 0).map(|job| format!(" on {}", nodes(job)));
+    let group = |heading: String, is_machine| {
+        let own = summary.findings.iter().filter(|finding| finding.machine_fault == is_machine);
         FindingGroup { heading, is_machine, findings: own.map(shown).collect() }
     };
-    let mut findings = vec![group("Findings", false), group("Faults of the machine", true)];
-    findings.retain(|group| !group.findings.is_empty() || !group.is_machine && run.job.is_some());
-    let coverage = match totals.coverage_percent {
+    let mut findings = vec![
+        group(format!("Findings{}", part.unwrap_or_default()), false),
+        group("Faults of the machine".into(), true),
+    ];
+    findings.retain(|group| !group.findings.is_empty() || !group.is_machine && job.is_some());
+    let coverage = match summary.totals.coverage_percent {
         Some(coverage) => format!("Counters covered {} of the time.", percentage(coverage)),
         None => "No counter says how much of the time was measured.".into(),
     };
-    let nodes = run.nodes.iter().map(|node| (node.node.clone(), node_row(node))).collect();
-    let nodes = ReportTable::new("Nodes", assessment.node_outlier.as_ref(), nodes);
     Document {
         title,
-        identity: identity(run, runs),
+        identity: identity(single),
+        notes: job.and_then(missing_nodes).into_iter().chain(single.notes.clone()).collect(),
         findings,
-        totals: total_lines(run, totals),
-        trust: [&[coverage], &assessment.caveats[..]].concat(),
-        tables: nodes.into_iter().chain(parts::tables(assessment)).collect(),
+        totals: total_lines(single),
+        trust: [&[coverage], &summary.caveats[..]].concat(),
+        tables: single.assessment().map(tables).unwrap_or_default(),
     }
 }
 
-fn identity(run: &Run, runs: &[TimeSpan]) -> Vec<String> {
-    let names: Vec<_> = run.nodes.iter().map(|node| &node.node).collect();
-    let mut place = format!("{} ({})", counted(names.len(), "node"), some_of(&names));
-    if let Some(cpus) = run.cpu_count() {
-        place += &format!(", {}", counted(cpus as usize, "core"));
+fn tables(assessment: &Assessment) -> Vec<ReportTable> {
+    let nodes = assessment.run.nodes.iter().map(|node| (node.node.clone(), node_row(node)));
+    let nodes = ReportTable::new("Nodes", assessment.node_outlier.as_ref(), nodes.collect());
+    nodes.into_iter().chain(parts::tables(assessment)).collect()
+}
+
+/// Such as `4714 (4711_3)`.
+fn ids(job: &JobFacts) -> String {
+    match job.array_id.as_ref().or(job.het_id.as_ref()) {
+        Some(other) => format!("{} ({other})", job.id),
+        None => job.id.clone(),
     }
-    if run.gpu_count() > 0 {
-        place += &format!(", {}", counted(run.gpu_count(), "GPU"));
+}
+
+fn nodes(job: &JobFacts) -> String {
+    match job.missing_nodes() {
+        0 => counted(job.nodes as usize, "node"),
+        missing => format!("{} of {} nodes", job.nodes, job.nodes + missing),
     }
-    let so_far = if run.is_running() { " so far" } else { "" };
-    let mut lines =
-        vec![place, format!("{}, {}{so_far}", period(run.span), duration(run.span.seconds()))];
-    if let Some(index) = runs.iter().position(|span| *span == run.span).filter(|_| runs.len() > 1) {
-        lines.push(format!("Run {} of {}; --run chooses another", index + 1, runs.len()));
+}
+
+/// Without `PrologFlags=Contain` or the prolog, a node knows nothing of a job until it has a step
+/// there. So the archives cannot tell an unused node from one whose archives lie elsewhere.
+fn missing_nodes(job: &JobFacts) -> Option<String> {
+    let others = match job.missing_nodes() {
+        0 => return None,
+        1 => "the other node".into(),
+        missing => format!("the other {missing} nodes"),
+    };
+    Some(format!(
+        "All figures below are of {} only. Either these archives lack {others}, or the job ran \
+         nothing there: a script uses only its first node, unless it starts the program with srun.",
+        nodes(job)
+    ))
+}
+
+fn identity(single: &Single) -> Vec<String> {
+    let (summary, span) = (single.summary(), single.span());
+    let names = &summary.node_names;
+    let mut place = summary.job.as_ref().map_or(counted(names.len(), "node"), nodes);
+    if !names.is_empty() {
+        place += &format!(" ({})", some_of(names));
     }
-    lines
+    let size = summary.job.iter().flat_map(processors);
+    let gpus = Some(gpu_count(single)).filter(|&gpus| gpus > 0).map(|gpus| counted(gpus, "GPU"));
+    let place = Vec::from_iter([place].into_iter().chain(size).chain(gpus)).join(", ");
+    let Some(job) = &summary.job else {
+        return vec![place, format!("{}, {}", period(span), duration(span.seconds()))];
+    };
+    let mut time = format!("{}, {}", period(span), duration(job.duration()));
+    if job.running {
+        time += " so far";
+    }
+    if let Some(suspended) = job.suspended_seconds.filter(|&seconds| seconds > 0.0) {
+        time += &format!(", suspended for {} of that", duration(suspended));
+    }
+    let facts = [
+        ("name", &job.name),
+        ("account", &job.account),
+        ("partition", &job.partition),
+        ("cluster", &job.cluster),
+    ];
+    let facts = facts.iter().filter_map(|(what, text)| Some(format!("{what} {}", text.as_ref()?)));
+    facts.reduce(|a, b| format!("{a}, {b}")).into_iter().chain([place, time]).collect()
+}
+
+/// Such as `64 cores (128 threads)`. `None` if the grant is not known.
+fn processors(job: &JobFacts) -> Option<String> {
+    let cores = job.cores.or(job.cpus.filter(|_| job.is_of_release_0_2()));
+    match (cores.map(|cores| counted(cores as usize, "core")), job.cpus) {
+        (Some(words), Some(cpus)) if Some(cpus) > cores => {
+            Some(format!("{words} ({cpus} threads)"))
+        }
+        (words, cpus) => words.or(cpus.map(|cpus| counted(cpus as usize, "CPU"))),
+    }
+}
+
+fn gpu_count(single: &Single) -> usize {
+    let of_job = single.summary().job.as_ref().map(|job| job.gpus as usize);
+    of_job.or(single.assessment().map(|assessment| assessment.run.gpu_count())).unwrap_or_default()
 }
 
 fn shown(finding: &Finding) -> ShownFinding {
     let Waste { core_seconds, gpu_seconds } = finding.waste;
-    let amounts = [(gpu_seconds, "GPU-hours"), (core_seconds, "core-hours")];
-    let waste = amounts.iter().find(|(seconds, _)| *seconds > 0.0);
+    let wasted = [core_seconds, gpu_seconds].map(|seconds| (seconds > 0.0).then_some(seconds));
     ShownFinding {
-        code: finding.code.name(),
+        code: finding.code.clone(),
         text: finding.text.clone(),
         remedy: finding.remedy.clone(),
-        waste: waste
-            .map(|(seconds, unit)| format!("{} {unit}", hours(*seconds)))
-            .unwrap_or_default(),
+        waste: resource_hours(wasted).unwrap_or_default(),
     }
 }
 
-fn total_lines(run: &Run, totals: &Totals) -> Vec<TotalLine> {
+fn total_lines(single: &Single) -> Vec<TotalLine> {
+    let (summary, has_gpus) = (single.summary(), gpu_count(single) > 0);
+    let totals = summary.known_totals();
     let mut lines = Vec::new();
     // The first figure that is known leads. A line with none is kept only if it is expected.
     let mut line = |label, is_expected: bool, figures: Vec<Option<String>>| {
@@ -87,7 +151,12 @@ fn total_lines(run: &Run, totals: &Totals) -> Vec<TotalLine> {
     let with = |value: Option<f64>, words: fn(f64) -> String, after: &str| {
         value.map(|value| format!("{} {after}", words(value)).trim_end().to_owned())
     };
-    let is_job = run.job.is_some();
+    let is_job = summary.job.is_some();
+    // The waste of one finding stands beside it. That of several is not always their sum.
+    if summary.findings.iter().filter(|finding| finding.waste != Waste::default()).count() > 1 {
+        let wasted = summary.usage().map(|usage| (usage.wasted > 0.0).then_some(usage.wasted));
+        line("Wasted", false, vec![resource_hours(wasted), Some("each counted once".into())]);
+    }
     line(
         "CPU",
         is_job,
@@ -116,13 +185,13 @@ fn total_lines(run: &Run, totals: &Totals) -> Vec<TotalLine> {
     );
     line(
         "GPU",
-        run.gpu_count() > 0,
+        has_gpus,
         vec![
             with(totals.gpu_busy_percent, percentage, "busy"),
             with(totals.gpu_sm_percent, percentage, "SM"),
             with(totals.gpu_tensor_percent, percentage, "tensor"),
             with(totals.gpu_dram_percent, percentage, "DRAM"),
-            with(totals.gpu_memory_peak_bytes.filter(|_| run.gpu_count() > 0), bytes, "peak"),
+            with(totals.gpu_memory_peak_bytes.filter(|_| has_gpus), bytes, "peak"),
         ],
     );
     line(
@@ -141,7 +210,7 @@ fn total_lines(run: &Run, totals: &Totals) -> Vec<TotalLine> {
         false,
         vec![with(totals.temperature_peak_celsius.filter(|_| !is_job), number, "C peak")],
     );
-    let threads = parts::busiest_threads(run).into_iter();
+    let threads = single.assessment().into_iter().flat_map(|it| parts::busiest_threads(&it.run));
     line(
         "Threads",
         false,
@@ -154,14 +223,14 @@ fn total_lines(run: &Run, totals: &Totals) -> Vec<TotalLine> {
 }
 
 fn node_row(node: &NodeRun) -> Vec<ReportCell> {
-    let totals = Totals::of(slice::from_ref(node));
+    let totals = Totals::of_node(node);
     let share = |heading, value: Option<f64>| {
         ReportCell::figure(heading, value, percentage)
             .with_bar(value.map(|percent| percent / 100.0))
     };
     vec![
         ReportCell::text("Node", &node.node),
-        ReportCell::figure("Cores", node.cpus.map(f64::from), count),
+        ReportCell::figure("Cores", node.cores.map(f64::from), count),
         share("CPU", totals.cpu_percent),
         ReportCell::figure("Peak", totals.memory_peak_bytes, bytes),
         ReportCell::figure("IPC", totals.ipc, number),

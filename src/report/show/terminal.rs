@@ -10,6 +10,10 @@ pub fn lines(report: &Report, width: usize) -> Vec<String> {
     let document = compose::document(report);
     let mut lines = vec![document.title];
     lines.extend(document.identity.iter().flat_map(|line| hanging("", line, width)));
+    for note in &document.notes {
+        lines.push(String::new());
+        lines.extend(hanging("", note, width));
+    }
     for group in &document.findings {
         let none = if group.findings.is_empty() { ": none" } else { "" };
         lines.extend([String::new(), format!("{}{none}", group.heading)]);
@@ -29,7 +33,7 @@ pub fn lines(report: &Report, width: usize) -> Vec<String> {
     lines.extend(hanging(&format!("{:LABEL_WIDTH$}", "Trust"), &document.trust.join(" "), width));
     for table in &document.tables {
         lines.extend([String::new(), table.title.clone()]);
-        lines.extend(table_lines(table));
+        lines.extend(table_lines(table, width));
         lines.extend(table.note.iter().flat_map(|note| hanging("  ", note, width)));
     }
     lines
@@ -45,7 +49,7 @@ fn hanging(first: &str, text: &str, width: usize) -> Vec<String> {
         .collect()
 }
 
-fn table_lines(table: &ReportTable) -> Vec<String> {
+fn table_lines(table: &ReportTable, most_width: usize) -> Vec<String> {
     let headings = (false, table.columns.iter().map(|column| column.heading).collect());
     let rows = table
         .rows
@@ -55,11 +59,17 @@ fn table_lines(table: &ReportTable) -> Vec<String> {
     let width =
         |index: usize| rows.iter().map(|row| row.1[index].chars().count()).max().unwrap_or(0);
     let widths: Vec<_> = (0..table.columns.len()).map(width).collect();
+    let mut shown = Vec::from_iter(0..widths.len());
+    while shown.iter().map(|&index| widths[index] + 2).sum::<usize>() > most_width
+        && let Some(last) = shown.iter().rposition(|&index| table.columns[index].is_optional)
+    {
+        shown.remove(last);
+    }
     let line = |(is_outlier, cells): &(bool, Vec<&str>)| {
-        let cells =
-            cells.iter().zip(&table.columns).zip(&widths).map(|((text, column), &width)| {
-                if column.is_text { format!("{text:width$}") } else { format!("{text:>width$}") }
-            });
+        let cells = shown.iter().map(|&index| match (cells[index], widths[index]) {
+            (text, width) if table.columns[index].is_text => format!("{text:width$}"),
+            (text, width) => format!("{text:>width$}"),
+        });
         format!("{} {}", if *is_outlier { '>' } else { ' ' }, cells.collect::<Vec<_>>().join("  "))
     };
     rows.iter().map(line).collect()

@@ -3,11 +3,11 @@
 use std::fmt::Write;
 
 use super::axis::{Tick, ValueAxis, rounded, time_ticks};
-use super::parts::LAYOUTS;
 use crate::report::account::Quantity::{self, *};
 use crate::report::read::CHART_BINS;
 use crate::report::run::{NodeRun, PartKind, Run};
 use crate::report::series::{TimeGrid, TimeSeries, TimeSpan};
+use crate::report::show::parts::LAYOUTS;
 use crate::report::words;
 use crate::text::printable;
 
