@@ -44,6 +44,7 @@ install -D -m 644 -t %{buildroot}/usr/share/licenses/hwperf "%{repo}/LICENSE"
 %{home}
 /usr/bin/hwperf
 /usr/include/hwperf_cuda.h
+/usr/lib/systemd/system/hwperf-rankings.*
 /usr/lib64/libhwperf_cuda.so
 /usr/share/bash-completion/completions/hwperf
 /usr/share/fish/vendor_completions.d/hwperf.fish
