@@ -124,7 +124,8 @@ def test_the_agent_sleeps_while_a_program_counts(agent):
     [worker] = [task for task in tasks if (task / "comm").read_text() == "cuda\n"]
 
     def switches():
-        return (worker / "status").read_text().split("\nvoluntary_ctxt_switches:")[1].split()[0]
+        status = (worker / "status").read_text()
+        return int(status.split("\nvoluntary_ctxt_switches:")[1].split()[0])
 
     with program(agent) as traced:
         traced.do("launch(1, 1000)")
@@ -134,7 +135,8 @@ def test_the_agent_sleeps_while_a_program_counts(agent):
         for count in 2, 3, 4:
             traced.do("launch(1, 1000)")
             wait_for_threads(agent, {"python3": count * 1000})
-        assert switches() == before
+        # It looks once more for the job of a program that is in none.
+        assert switches() <= before + 1
 
 
 def test_an_agent_under_another_user_still_takes_programs(pmcd, root):

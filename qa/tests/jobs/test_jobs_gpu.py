@@ -131,3 +131,58 @@ def test_a_mapping_that_anyone_can_write_is_not_believed(pmcd, world):
     wait_for_values(pmcd, "gpu.count", {"job_1": 0, "job_2": 0})
     wait_for(lambda: "not trusted" in pmcd.value("hwperf.job.source.reason"), "the reason")
     assert pmcd.tool("check", "-c", pmcd.config, check=False).returncode == 1
+
+
+def wait_for_reason(pmcd, text):
+    wait_for(lambda: text in pmcd.value("hwperf.job.source.reason"), f"a reason with {text}")
+
+
+def test_a_mapping_that_the_jobs_processes_contradict_is_not_believed(pmcd, world):
+    map_gpu(pmcd, "0", "1\n")
+    wait_for_values(pmcd, "gpu.granted", {"job_1": 1})
+    world.processes(1, (PID, MIB, 20))
+    wait_for_values(pmcd, "gpu.list", {"job_1": "gpu1", "job_2": ""})
+    wait_for_reason(pmcd, "give job_1 gpu0, which is not believed: its processes have used gpu1")
+    assert pmcd.values(f"{GPU}.granted") == {}
+    assert pmcd.value("hwperf.job.source.state") == "ok"
+
+    world.processes(1)
+    wait_for_values(pmcd, "gpu.list", {"job_1": "", "job_2": ""})
+    (pmcd.dir / "jobs/job_1").rename(pmcd.dir / "gone")
+    wait_for_values(pmcd, "ended.count", {"": 1})
+    ended = {name: pmcd.values(f"hwperf.job.ended.gpu.{name}") for name in ("list", "reserved")}
+    assert [list(values.values()) for values in ended.values()] == [["gpu1"], [""]]
+
+
+def test_other_prologs_files_are_read_and_what_is_not_is_named(pmcd, world):
+    world.mig(1, {3: ("3g.40gb", 30), 5: ("1g.10gb", 10)})
+    map_gpu(pmcd, world.keys["nvml.0.uuid"], "1 1000\n")
+    map_gpu(pmcd, "MIG-1-5", "2 1000\n")
+    map_gpu(pmcd, "gpu1.gi3", "1,2\n")
+    wait_for_values(pmcd, "gpu.mig", {"job_1": "gpu1.gi3", "job_2": "gpu1.gi3,gpu1.gi5"})
+    assert pmcd.values(f"{GPU}.list") == {"job_1": "gpu0,gpu1", "job_2": "gpu1"}
+    assert pmcd.values(f"{GPU}.granted") == {"job_1": 2, "job_2": 2}
+    assert "mapping" not in pmcd.tool("check", "-c", pmcd.config).stdout
+
+    map_gpu(pmcd, "first", "1\n")
+    map_gpu(pmcd, "0", "\njob=2\n")
+    map_gpu(pmcd, "7", "2\n")
+    wait_for_reason(pmcd, "give job_2 gpu7, which the node does not have")
+    strict = pmcd.tool("check", "--strict", "-c", pmcd.config, check=False)
+    for problem in "mapping/first: ignored, since its name", "mapping/0: line 2 is not a job id":
+        wait_for_reason(pmcd, problem)
+        assert problem in strict.stdout and problem in strict.stderr
+
+
+def test_a_process_is_followed_from_one_real_cgroup_to_another(pmcd, batch):
+    with World(pmcd.dir, gpus=2) as world:
+        batch.add("job_1", 0)
+        first = batch.run("job_1")
+        pmcd.start(f"[perf]\npresets = []\n{world.config(interval='100ms')}{batch.config()}")
+        world.processes(0, (first.pid, MIB, 0))
+        world.processes(1, (PID, MIB, 0))
+        wait_for_values(pmcd, "gpu.list", {"job_1": "gpu0"})
+        batch.add("job_11", 1)
+        for top in batch.tops:
+            (top / "job_11/cgroup.procs").write_text(str(first.pid))
+        wait_for_values(pmcd, "gpu.list", {"job_1": "", "job_11": "gpu0"})

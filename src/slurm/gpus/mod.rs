@@ -117,7 +117,8 @@ fn numbers_of_task(variables: &Variables) -> Option<(Vec<u32>, bool)> {
     let (job, step) = (list("SLURM_JOB_GPUS")?, list("SLURM_STEP_GPUS")?);
     let step_id = variables.get("SLURM_STEP_ID").and_then(|id| id.parse::<u32>().ok());
     if step_id.map_or(step.is_empty(), |id| id >= FIRST_SPECIAL_STEP) {
-        return Some((job, true));
+        // A login that the job has adopted is told little more than the job's id.
+        return (!job.is_empty() || is_set("SLURM_JOB_NUM_NODES")).then_some((job, true));
     }
     // Slurm clears these two for a task that has no GPU.
     if !is_set("SLURM_GPUS_ON_NODE") && !is_set("CUDA_VISIBLE_DEVICES") {

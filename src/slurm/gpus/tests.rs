@@ -153,7 +153,8 @@ fn a_task_gives_only_the_gpus_that_are_certainly_its_jobs() {
     node.configure("gpu:4", "Name=gpu File=/dev/nvidia[0-3]");
     let step = |variables| node.task(&format!("SLURM_STEP_ID=0 SLURM_GPUS_ON_NODE=1 {variables}"));
     assert_eq!(node.task("SLURM_JOB_GPUS=1"), Some(vec![Minor(1)]));
-    assert_eq!(node.task("SLURM_JOB_ID=1"), Some(Vec::new()));
+    assert_eq!(node.task("SLURM_JOB_ID=1 SLURM_JOB_NUM_NODES=1"), Some(Vec::new()));
+    assert_eq!(node.task("SLURM_JOB_ID=1"), None);
     assert_eq!(node.task("SLURM_STEP_ID=4294967290 SLURM_JOB_GPUS=1"), Some(vec![Minor(1)]));
     assert_eq!(node.task("SLURM_JOB_GPUS=1 SLURM_SHARDS_ON_NODE=2"), None);
     assert_eq!(node.task("SLURM_STEP_ID=0 SLURM_JOB_GPUS=1"), None, "a step without GPUs");

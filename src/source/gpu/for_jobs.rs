@@ -3,6 +3,7 @@
 use std::time::Instant;
 
 use super::Gpu;
+pub use super::backend::local::MigIdentity;
 pub use super::devices::inventory::{GPU_INSTANCE_LABEL, GPU_LABEL};
 use super::fields::entity_kind::{EntityKind, MetricVariant};
 use super::fields::id::*;
@@ -31,6 +32,11 @@ impl Gpu {
     /// looks for new processes at every interval, and wakes it whenever it has published totals.
     pub fn follow_jobs(&self, waker: Option<Waker>) {
         self.demand.follow_jobs(waker);
+    }
+
+    /// The MIG devices of this node's GPUs, as far as NVML names them.
+    pub fn mig_identities(&self) -> Vec<MigIdentity> {
+        self.mig_identities.lock().clone()
     }
 
     /// Asks for totals that include everything until now. The driver has them 0.2 s later.

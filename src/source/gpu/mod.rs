@@ -23,6 +23,7 @@ mod worker;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use backend::local::MigIdentity;
 pub use check::check;
 use devices::driver;
 pub use devices::driver::capabilities;
@@ -54,6 +55,7 @@ pub struct Gpu {
     context: Context,
     published: Published,
     demand: Arc<Demand>,
+    mig_identities: Arc<Mutex<Vec<MigIdentity>>>,
     /// This mutex is never held together with the one in `published`.
     control: Mutex<GpuControl>,
 }
@@ -73,7 +75,8 @@ struct GpuControl {
 impl Gpu {
     pub fn new(context: Context) -> Self {
         let published = Published::new(&context, STUCK);
-        Self { published, context, demand: Arc::default(), control: Mutex::default() }
+        let (demand, mig_identities, control) = Default::default();
+        Self { published, context, demand, mig_identities, control }
     }
 
     /// Appends a metric's values as [`Source::read`] does, but does not count as a client's demand.
@@ -137,6 +140,7 @@ impl Gpu {
                 context: self.context.clone(),
                 published: self.published.clone(),
                 demand: self.demand.clone(),
+                mig_identities: self.mig_identities.clone(),
             };
             let worker = worker::spawn(links)
                 .map_err(|cause| Health::new(State::Failed, format!("no thread: {cause}")))?;

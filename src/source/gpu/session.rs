@@ -3,8 +3,10 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
+
 use super::backend::connect::Connected;
-use super::backend::local::LocalGpus;
+use super::backend::local::{LocalGpus, MigIdentity};
 use super::backend::silence::SilenceCheck;
 use super::backend::{Backend, BackendError, FieldSample, Result, uncached};
 use super::devices::driver;
@@ -34,6 +36,7 @@ pub struct GpuLinks {
     pub context: Context,
     pub published: Published,
     pub demand: Arc<Demand>,
+    pub mig_identities: Arc<Mutex<Vec<MigIdentity>>>,
 }
 
 pub struct GpuSession {
@@ -208,6 +211,8 @@ impl GpuSession {
         self.watch_notes = self.backend.watch(entities)?;
         self.handover.restart();
         self.local.pair(entities);
+        let mig_identities = self.local.mig_identities(entities);
+        *self.links.mig_identities.lock() = mig_identities;
         let is_paired = |id| self.local.paired(entities).any(|(_, gpu, _)| gpu.instance.id == id);
         readings.processes.keep_only(|id| self.config.settings.processes && is_paired(id));
         self.unsupported = UnsupportedFields::default();

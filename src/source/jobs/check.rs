@@ -22,8 +22,10 @@ pub fn check(settings: &Settings, sysroot: &Sysroot) -> CheckReport {
     tracker.update(scan.jobs(&patterns), now);
     let mut problems = Vec::from_iter(scan.error);
     problems.extend(tracker.inspect(sysroot, &mut watches, now));
-    let assignments = mapping::read(&sysroot.join(settings.mapping_path()));
-    let assignments = assignments.map_err(|error| report.errors.push(error)).unwrap_or_default();
+    let mapping = mapping::read(&sysroot.join(settings.mapping_path()));
+    let mapping = mapping.map_err(|error| report.errors.push(error)).unwrap_or_default();
+    problems.extend_from_slice(&mapping.problems);
+    report.skipped.extend_from_slice(&mapping.problems);
 
     let method = match settings.exact {
         true => format!("counted by cgroup, up to {} at a time", settings.max_exact.0),
@@ -42,8 +44,8 @@ pub fn check(settings: &Settings, sysroot: &Sysroot) -> CheckReport {
         let (info, name) = (&entry.info, &entry.info.instance_name);
         let uid = info.uid.or_else(|| owner::by_processes(&entry.cgroups, sysroot, None));
         let cpus = info.cpus.as_ref().map(ToString::to_string);
-        let own = assignments.iter().filter(|assignment| entry.is_named_in(assignment));
-        let mut gpus: Vec<_> = own.map(|assignment| format!("gpu{}", assignment.gpu)).collect();
+        let own = mapping.assignments.iter().filter(|assignment| entry.is_named_in(assignment));
+        let mut gpus: Vec<_> = own.map(|assignment| assignment.gpu.to_string()).collect();
         gpus.dedup();
         let parts = [
             uid.map(|uid| format!("uid {uid}")),

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use super::accounting::{Accounting, Changed};
 use super::discovery::gpus::GpuUsers;
-use super::discovery::mapping::GpuAssignment;
+use super::discovery::mapping::Mapping;
 use super::discovery::tracker::{JobId, Tracker};
 use crate::os::waker::Waker;
 use crate::source::gpu::Gpu;
@@ -24,7 +24,7 @@ pub struct GpuFollower {
     /// set.
     waker: Waker,
     is_following: bool,
-    /// The pairs of a job and a GPU that the mapping directory gave when it was last read.
+    /// The pairs of a job and a GPU that it was given, as they were last entered.
     reserved: BTreeSet<(JobId, u32)>,
     /// When the GPU source was asked for a reading that has not come yet.
     asked_at: Option<Instant>,
@@ -36,11 +36,16 @@ impl GpuFollower {
         Self { gpu, users, waker, is_following: false, reserved: BTreeSet::new(), asked_at: None }
     }
 
-    /// Takes what the mapping directory says now. Call it after each scan, since it also forgets
-    /// which job each process was in, and processes may have moved.
-    pub fn set_assignments(&mut self, assignments: Vec<GpuAssignment>) {
-        self.users.assignments = assignments;
-        self.users.forget_process_jobs();
+    /// Takes what the mapping directory says now. Call it after each scan, since jobs may have
+    /// changed and processes may have moved.
+    pub fn set_assignments(&mut self, mapping: Mapping) {
+        self.users.set_mapping(mapping);
+    }
+
+    /// The grants that are not believed, and what cannot be read in the mapping directory. A user
+    /// can cause the former, so they are no faults of the source.
+    pub fn problems(&self) -> Vec<String> {
+        self.users.problems()
     }
 
     pub fn deadline(&self) -> Option<Instant> {
@@ -53,14 +58,14 @@ impl GpuFollower {
         if std::mem::replace(&mut self.is_following, has_jobs) != has_jobs {
             self.gpu.follow_jobs(has_jobs.then(|| self.waker.clone()));
         }
-        let uses = if has_jobs { self.users.find(tracker) } else { None };
+        let uses = self.users.find(tracker, |job| accounting.gpu_past(job));
 
         // Only a change of reservation needs a reading to be asked for. When a process comes or
         // goes, the GPU source publishes that together with a new reading.
         let held = uses
             .iter()
             .flatten()
-            .flat_map(|(&job, used)| used.gpus.iter().map(move |gpu| (job, gpu)));
+            .flat_map(|(&job, (used, _))| used.gpus.iter().map(move |gpu| (job, gpu)));
         let reserved =
             held.filter(|(_, gpu)| gpu.is_reserved).map(|(job, gpu)| (job, gpu.instance));
         let has_changed =

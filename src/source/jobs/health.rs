@@ -20,8 +20,10 @@ pub fn of_jobs(
     tracker: &Tracker,
     slots: &ExactSlots,
     faults: &[String],
+    remarks: Vec<String>,
 ) -> Health {
     let mut notes: Vec<_> = faults.iter().map(Note::fault).collect();
+    notes.extend(remarks.into_iter().map(Note::remark));
     if let Some((id, reason)) = slots.refusals().next() {
         let name = &tracker.entries[&id].info.instance_name;
         let who = match slots.refusals().count() {

@@ -208,7 +208,7 @@ impl JobFinder {
         self.faults.extend(self.tracker.inspect(sysroot, &mut self.watches, now));
         self.slots.assign(&mut self.tracker, if settings.exact { settings.max_exact.0 } else { 0 });
 
-        let mut assignments = Ok(Vec::new());
+        let mut assignments = Ok(Default::default());
         if settings.gpu_mapping_dir.is_some() || !self.tracker.entries.is_empty() {
             let directory = sysroot.join(settings.mapping_path());
             self.watches.add(&directory, watch::ENTRIES | watch::WRITES, None);
@@ -271,8 +271,8 @@ impl JobFinder {
     /// Ends a pass: publishes the health, and lifts the deadline by which the worker counts as
     /// stuck.
     fn publish_health(&self) {
-        let health =
-            health::of_jobs(&self.links.accounting, &self.tracker, &self.slots, &self.faults);
+        let (accounting, remarks) = (&self.links.accounting, self.gpus.problems());
+        let health = health::of_jobs(accounting, &self.tracker, &self.slots, &self.faults, remarks);
         self.links.published.update(|publication| {
             publication.health = health;
             publication.fresh_until = None;

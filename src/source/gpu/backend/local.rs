@@ -7,9 +7,18 @@ use super::nvml::{DeviceBatch, FieldNumbering};
 use crate::source::gpu::devices::inventory::{Entity, GpuPresence, readable};
 use crate::source::gpu::fields::DcgmField;
 use crate::source::gpu::fields::entity_kind::EntityKind;
-use crate::source::nvml::{Device, Nvml};
+use crate::source::nvml::{Device, Nvml, fill};
 
 const DETACHED: &str = "the engine has let go of the driver";
+
+/// The UUID by which CUDA and Slurm know a MIG device, and the GPU instance that the device is in.
+#[derive(Clone)]
+pub struct MigIdentity {
+    pub uuid: String,
+    /// The instance id of the board.
+    pub gpu: u32,
+    pub gpu_instance: u32,
+}
 
 pub struct LocalGpus {
     /// This node's NVML, or why it is not open.
@@ -49,6 +58,23 @@ impl LocalGpus {
     ) -> impl Iterator<Item = (usize, &'a Entity, &'a Device)> {
         readable(entities, EntityKind::Gpu)
             .filter_map(|(index, gpu)| Some((index, gpu, self.device(index)?)))
+    }
+
+    pub fn mig_identities(&self, entities: &[Entity]) -> Vec<MigIdentity> {
+        let mut identities = Vec::new();
+        for (index, gpu, board) in self.paired(entities) {
+            if !readable(entities, EntityKind::GpuInstance).any(|(_, mig)| mig.device == index) {
+                continue;
+            }
+            let api = board.api();
+            let capacity = fill(|count| api.mig_capacity(board.handle, count)).unwrap_or(0);
+            identities.extend((0..capacity).filter_map(|position| {
+                let device = board.mig_device(position).ok()?;
+                let gpu_instance = fill(|id| api.gpu_instance(device.handle, id)).ok()?;
+                Some(MigIdentity { uuid: device.uuid().ok()?, gpu: gpu.instance.id, gpu_instance })
+            }));
+        }
+        identities
     }
 
     /// Why NVML is not open, if so.

@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 
 use super::attribution::{Attribution, JobShare, Owners};
 use super::ended::{EndedRuns, EndingJob, JobEnd};
-use super::gpus::FetchedGpuCounters;
+use super::gpus::GpuAccounts;
 use super::inputs::{CpuInputs, Input, InputKind};
 use super::job::{Job, JobClocks};
 use crate::metric::{Instance, MetricId, Values};
@@ -30,7 +30,7 @@ pub struct Accounts {
     pub sockets: Attribution,
     pub gpus: Attribution,
     pub can_read_gpus: bool,
-    pub fetched_gpu_counters: FetchedGpuCounters,
+    pub gpu_accounts: GpuAccounts,
     /// The serial number of the latest fetch to show a job's times, and the clocks that it shows.
     pub fetched_clocks: Option<(u64, JobClocks)>,
     /// Jobs that have appeared since the agent started.
@@ -59,7 +59,7 @@ impl Accounts {
             sockets: Attribution::default(),
             gpus: Attribution::default(),
             can_read_gpus: false,
-            fetched_gpu_counters: FetchedGpuCounters::default(),
+            gpu_accounts: GpuAccounts::default(),
             fetched_clocks: None,
             seen: 0,
             label_revision: 0,

@@ -1,6 +1,5 @@
 //! The GPUs' part of the accounts. The GPU source serves copies, so reading it is cheap.
 
-use std::collections::BTreeMap;
 use std::time::Instant;
 
 use rustc_hash::FxHashMap;
@@ -8,11 +7,10 @@ use rustc_hash::FxHashMap;
 use super::accounts::{Accounts, Shares, count_claims};
 use super::attribution::Owners;
 use super::inputs::{GPU_INPUTS, Input, InputKind};
-use super::job::Job;
 use crate::metric::{MetricId, Values};
 use crate::source::Fetch;
 use crate::source::gpu::for_jobs::{PROCESS_COUNT, PROCESS_MEMORY};
-use crate::source::jobs::discovery::gpus::GpuUse;
+use crate::source::jobs::discovery::gpus::{GpuPast, GpuUse, GpuUses};
 use crate::source::jobs::discovery::tracker::JobId;
 
 /// The GPUs' processes, as the GPU source last listed them.
@@ -24,17 +22,26 @@ struct ListedGpuProcesses {
 }
 
 impl ListedGpuProcesses {
-    fn mebibytes(&self, job: &Job) -> Option<u64> {
-        let is_listed = job.gpus.instances().all(|gpu| self.counts.contains_key(&gpu));
-        let mut processes = job.gpus.now.processes.iter();
+    fn mebibytes(&self, used: &GpuUse) -> Option<u64> {
+        let is_listed = used.gpus.iter().all(|gpu| self.counts.contains_key(&gpu.instance));
+        let mut processes = used.processes.iter();
         let sum = processes.try_fold(0_u64, |sum, id| sum.checked_add(*self.bytes.get(id)?))?;
-        (is_listed && !job.gpus.now.gpus.is_empty()).then_some(sum >> 20)
+        (is_listed && !used.gpus.is_empty()).then_some(sum >> 20)
     }
+}
+
+#[derive(Default)]
+pub struct GpuAccounts {
+    /// The jobs that claim any GPU. No other has to be visited when GPUs change hands.
+    claimants: Vec<JobId>,
+    /// How many jobs had been seen, and how many were running, when all were last given a history.
+    jobs_with_histories: Option<(u64, usize)>,
+    fetched: FetchedGpuCounters,
 }
 
 /// The jobs' GPU counters as one fetch is given them, whatever the worker charges meanwhile.
 #[derive(Default)]
-pub struct FetchedGpuCounters {
+struct FetchedGpuCounters {
     serial: u64,
     by_metric: FxHashMap<MetricId, Values>,
 }
@@ -42,31 +49,48 @@ pub struct FetchedGpuCounters {
 impl Accounts {
     /// Records which GPUs each job holds, and gives the job that is to be charged with each GPU.
     /// `uses` is `None` while the GPUs cannot be read, and no job then holds any.
-    pub fn set_gpus(&mut self, uses: Option<BTreeMap<JobId, GpuUse>>, now: Instant) -> Owners {
+    pub fn set_gpus(&mut self, uses: Option<GpuUses>, now: Instant) -> Owners {
         self.can_read_gpus = uses.is_some();
-        let mut uses = uses.unwrap_or_default();
-        let processes = self.gpu_processes(&Fetch::begin(None));
-        for (id, job) in &mut self.jobs {
-            job.gpus.now = uses.remove(id).unwrap_or_default();
-            if self.can_read_gpus {
-                let memory = processes.mebibytes(job);
-                let history = job.gpus.history.get_or_insert_default();
-                history.memory_peak = history.memory_peak.max(memory);
-                for gpu in &job.gpus.now.gpus {
-                    history.record(gpu, processes.counts.contains_key(&gpu.instance));
-                }
+        let uses = uses.unwrap_or_default();
+        self.begin_gpu_histories();
+        let claimants = uses.keys().copied().collect();
+        for id in std::mem::replace(&mut self.gpu_accounts.claimants, claimants) {
+            if let Some(job) = self.jobs.get_mut(&id).filter(|_| !uses.contains_key(&id)) {
+                job.gpus.now = GpuUse::default();
+                job.gpu_sharing.set(0, now);
             }
         }
-        let claims = count_claims(self.jobs.values().flat_map(|job| job.gpus.instances()));
+        let processes = self.gpu_processes(&Fetch::begin(None));
+        let held = uses.values().flat_map(|(used, _)| &used.gpus);
+        let claims = count_claims(held.map(|gpu| gpu.instance));
         let mut owners = Owners::default();
-        for (&id, job) in &mut self.jobs {
-            let gpus = job.gpus.now.gpus.iter();
+        for (id, (used, past)) in uses {
+            let Some(job) = self.jobs.get_mut(&id) else { continue };
+            let gpus = used.gpus.iter();
             let (own, shared): (Vec<_>, Vec<_>) =
                 gpus.partition(|gpu| claims[&gpu.instance] == 1 && !gpu.is_partial);
             owners.extend(own.iter().map(|gpu| (gpu.instance, id)));
             job.gpu_sharing.set(shared.len(), now);
+            let history = job.gpus.history.get_or_insert_default();
+            let listed =
+                used.gpus.iter().filter(|gpu| processes.counts.contains_key(&gpu.instance));
+            history.listed.extend(listed.map(|gpu| gpu.index));
+            history.memory_peak = history.memory_peak.max(processes.mebibytes(&used));
+            (history.past, job.gpus.now) = (past, used);
         }
         owners
+    }
+
+    /// Gives a history to each job that has none, since it is now known to have held no GPU.
+    fn begin_gpu_histories(&mut self) {
+        let jobs = (self.seen, self.jobs.len());
+        if self.can_read_gpus && self.gpu_accounts.jobs_with_histories.replace(jobs) != Some(jobs) {
+            self.jobs.values_mut().for_each(|job| _ = job.gpus.history.get_or_insert_default());
+        }
+    }
+
+    pub fn gpu_past(&self, id: JobId) -> Option<GpuPast> {
+        Some(self.jobs.get(&id)?.gpus.history.as_ref()?.past.clone())
     }
 
     fn read_published(&mut self, id: MetricId, fetch: &Fetch) {
@@ -97,7 +121,7 @@ impl Accounts {
     }
 
     pub fn read_gpu_counter(&mut self, input: &Input, fetch: &Fetch, out: &mut Values) {
-        let mut fetched = std::mem::take(&mut self.fetched_gpu_counters);
+        let mut fetched = std::mem::take(&mut self.gpu_accounts.fetched);
         if fetched.serial != fetch.serial {
             fetched.serial = fetch.serial;
             // The client's fetch may hold an older round than the worker has already charged.
@@ -112,7 +136,7 @@ impl Accounts {
         for (instance, value) in fetched.by_metric[&input.target].iter() {
             out.push(*instance, value.clone());
         }
-        self.fetched_gpu_counters = fetched;
+        self.gpu_accounts.fetched = fetched;
     }
 
     fn list_gpu_totals(&self, input: &Input, shares: &Shares, out: &mut Values) {
@@ -134,7 +158,7 @@ impl Accounts {
     pub fn read_gpu_memory(&mut self, fetch: &Fetch, out: &mut Values) {
         let processes = self.gpu_processes(fetch);
         for job in self.jobs.values() {
-            if let Some(mebibytes) = processes.mebibytes(job) {
+            if let Some(mebibytes) = processes.mebibytes(&job.gpus.now) {
                 out.push(job.info.instance, mebibytes);
             }
         }

@@ -14,8 +14,7 @@ impl Accounts {
         let mut by_id = BTreeMap::new();
         for job in self.jobs.values() {
             for device in &job.gpus.now.devices {
-                let mut name = format!("{}.gpu{}", job.info.instance_name, device.gpu);
-                name.extend(device.gpu_instance.map(|id| format!(".gi{id}")));
+                let name = format!("{}.{device}", job.info.instance_name);
                 let id = free_id(stable_hash(&name), |id| by_id.contains_key(&id));
                 let mut instance = Instance::new(id, name).label(GPU_LABEL, device.gpu);
                 if let Some(id) = device.gpu_instance {

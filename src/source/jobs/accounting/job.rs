@@ -132,7 +132,7 @@ impl Job {
             metrics::SOCKETS => info.cpus.as_ref().and(Some(self.sockets))?.into(),
             metrics::GPU_SHARED => self.gpu_sharing.devices.into(),
             metrics::GPU_SHARED_TIME => nanoseconds(self.gpu_sharing.time.total(now)),
-            _ => return self.gpus.describe(id),
+            _ => return self.gpus.describe(id, &info.facts),
         })
     }
 
@@ -143,7 +143,9 @@ impl Job {
             metrics::CPU_LIST => cpus?.to_string().into(),
             metrics::CPU_COUNT => (cpus?.as_slice().len() as u64).into(),
             metrics::SOCKETS => cpus.and(Some(self.last_sockets))?.into(),
-            _ if JobGpus::METRICS.contains(&id) => return self.gpus.describe_ended(id),
+            _ if JobGpus::METRICS.contains(&id) => {
+                return self.gpus.describe_ended(id, &self.info.facts);
+            }
             _ => return self.describe(id, clocks),
         })
     }

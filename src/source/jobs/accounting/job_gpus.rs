@@ -5,34 +5,47 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 
 use crate::metric::{MetricId, Value};
-use crate::source::jobs::discovery::gpus::{GpuUse, HeldGpu};
+use crate::slurm::facts::Facts;
+use crate::slurm::gpus::GpuName;
+use crate::source::jobs::discovery::gpus::devices::{self, Device, Devices};
+use crate::source::jobs::discovery::gpus::{GpuPast, GpuUse};
 use crate::source::jobs::metrics;
 
-/// The GPUs of a job's whole life, by index.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct GpuHistory {
-    held: BTreeSet<u32>,
-    reserved: BTreeSet<u32>,
-    opened: BTreeSet<u32>,
-    /// The GPUs whose processes could be listed. Of any other it is not known whether the job
-    /// opened it.
-    listed: BTreeSet<u32>,
+    pub past: GpuPast,
+    /// The indices of the GPUs whose processes could be listed while the job held them. Of any
+    /// other it is not known whether the job opened it.
+    pub listed: BTreeSet<u32>,
     /// The most GPU memory that the job has been seen to hold, in MiB.
     pub memory_peak: Option<u64>,
 }
 
 impl GpuHistory {
-    pub fn record(&mut self, gpu: &HeldGpu, is_listed: bool) {
-        self.held.insert(gpu.index);
-        self.reserved.extend(gpu.is_reserved.then_some(gpu.index));
-        self.opened.extend(gpu.has_process.then_some(gpu.index));
-        self.listed.extend((is_listed || gpu.has_process).then_some(gpu.index));
+    fn held(&self) -> Devices {
+        &self.past.reserved | &self.past.opened
+    }
+
+    fn opened(&self) -> Option<Devices> {
+        let opened = boards(&self.past.opened);
+        let is_known = |board: &Device| self.listed.contains(&board.gpu) || opened.contains(board);
+        boards(&self.past.reserved).iter().all(is_known).then_some(opened)
     }
 }
 
-fn gpu_names(indices: impl Iterator<Item = u32>) -> Value {
-    indices.map(|index| format!("gpu{index}")).collect::<Vec<_>>().join(",").into()
+/// The boards that these devices are, or are parts of.
+fn boards(devices: &Devices) -> Devices {
+    devices.iter().map(|device| Device { gpu_instance: None, ..*device }).collect()
+}
+
+fn names(devices: &Devices) -> Value {
+    devices::names(devices).into()
+}
+
+fn mig_names(devices: &Devices) -> Option<Value> {
+    let names = devices::names(devices.iter().filter(|device| device.gpu_instance.is_some()));
+    (!names.is_empty()).then(|| names.into())
 }
 
 /// What is serialized is what must outlast a restart of the agent.
@@ -63,33 +76,46 @@ impl JobGpus {
     }
 
     pub fn has_held_any(&self) -> bool {
-        self.history.as_ref().is_some_and(|history| !history.held.is_empty())
+        self.history.as_ref().is_some_and(|history| !history.held().is_empty())
     }
 
-    pub fn describe(&self, id: MetricId) -> Option<Value> {
-        let (gpus, history) = (&self.now.gpus, self.history.as_ref());
+    pub fn describe(&self, id: MetricId, facts: &Facts) -> Option<Value> {
+        let (now, history) = (&self.now, self.history.as_ref());
         Some(match id {
-            metrics::GPU_LIST => gpu_names(gpus.iter().map(|gpu| gpu.index)),
-            metrics::GPU_COUNT => (gpus.len() as u64).into(),
+            metrics::GPU_LIST => names(&boards(&now.devices)),
+            metrics::GPU_COUNT => (boards(&now.devices).len() as u64).into(),
             metrics::GPU_RESERVED => {
-                gpu_names(gpus.iter().filter(|gpu| gpu.is_reserved).map(|gpu| gpu.index))
+                let reserved = now.gpus.iter().filter(|gpu| gpu.is_reserved);
+                names(&reserved.map(|gpu| Device { gpu: gpu.index, gpu_instance: None }).collect())
             }
-            metrics::GPU_OPENED => {
-                gpu_names(history.filter(|all| all.listed == all.held)?.opened.iter().copied())
-            }
+            metrics::GPU_MIG => mig_names(&now.devices)?,
+            metrics::GPU_OPENED => names(&history?.opened()?),
             metrics::GPU_MEMORY_PEAK => history?.memory_peak?.into(),
+            metrics::GPU_GRANTED => (self.granted(facts)? as u64).into(),
             _ => return None,
         })
     }
 
     /// As [`Self::describe`], for all the GPUs that the job has ever held.
-    pub fn describe_ended(&self, id: MetricId) -> Option<Value> {
+    pub fn describe_ended(&self, id: MetricId, facts: &Facts) -> Option<Value> {
         let history = self.history.as_ref();
         Some(match id {
-            metrics::GPU_LIST => gpu_names(history?.held.iter().copied()),
-            metrics::GPU_COUNT => (history?.held.len() as u64).into(),
-            metrics::GPU_RESERVED => gpu_names(history?.reserved.iter().copied()),
-            _ => return self.describe(id),
+            metrics::GPU_LIST => names(&boards(&history?.held())),
+            metrics::GPU_COUNT => (boards(&history?.held()).len() as u64).into(),
+            metrics::GPU_RESERVED => names(&boards(&history?.past.reserved)),
+            metrics::GPU_MIG => mig_names(&history?.held())?,
+            _ => return self.describe(id, facts),
         })
+    }
+
+    /// The scheduler is taken at its word if that was never set beside the GPUs: for a job that was
+    /// given none, or on a node whose GPUs are not read.
+    fn granted(&self, facts: &Facts) -> Option<usize> {
+        match self.history.as_ref().and_then(|history| history.past.granted) {
+            Some((_, count)) => count,
+            None => {
+                facts.gpus.as_ref().filter(|gpus| !gpus.contains(&GpuName::Others)).map(Vec::len)
+            }
+        }
     }
 }

@@ -24,7 +24,7 @@ use parking_lot::{Mutex, MutexGuard};
 use rustc_hash::FxHashSet;
 
 use super::discovery::cgroup::holds_process;
-use super::discovery::gpus::GpuUse;
+use super::discovery::gpus::{GpuPast, GpuUses};
 use super::discovery::requests::Usages;
 use super::discovery::tracker::{JobId, JobInfo};
 use super::metrics;
@@ -301,14 +301,14 @@ impl Accounting {
         !self.accounts.lock().ending.is_empty()
     }
 
+    /// What is known of a job's GPUs until now, perhaps from before the agent was restarted.
+    pub fn gpu_past(&self, id: JobId) -> GpuPast {
+        self.accounts.lock().gpu_past(id).unwrap_or_default()
+    }
+
     /// Records which GPUs each job holds. `are_read` says that the GPUs have been read since that
     /// changed; until then, each GPU is still charged to its previous owner.
-    pub fn set_gpus(
-        &self,
-        uses: Option<BTreeMap<JobId, GpuUse>>,
-        are_read: bool,
-        changed: Changed,
-    ) {
+    pub fn set_gpus(&self, uses: Option<GpuUses>, are_read: bool, changed: Changed) {
         let _exclusion = between_fetches();
         let (mut accounts, now) = (self.accounts.lock(), Instant::now());
         let owners = accounts.set_gpus(uses, now);
