@@ -1,12 +1,14 @@
 //! The agent's metrics about itself: its config, its sources and the lock.
 
 use std::collections::BTreeSet;
+use std::sync::LazyLock;
 use std::time::Instant;
 
 use super::AgentState;
 use super::sources::SOURCES;
 use crate::lock::{Holder, LockStats, Resource, UserRecord};
 use crate::metric::{Catalog, Indom, Instance, MetricId, Unit, Value, Values, metrics};
+use crate::os::clock;
 use crate::source::State;
 
 const HARDWARE: Indom = Indom(0);
@@ -15,6 +17,9 @@ const HOLDERS: Indom = Indom(64);
 const USERS: Indom = Indom(255);
 /// The instance of the holders that cannot be named.
 const UNKNOWN: &str = "unknown";
+
+static BOOT_ID: LazyLock<Option<String>> =
+    LazyLock::new(|| std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok());
 
 metrics! {
     pub fn fixed_metrics() under "hwperf.";
@@ -25,6 +30,14 @@ metrics! {
     PID = (0, 10) "pid" U32 Instant Unit::NONE,
     "Process id of the agent",
     "Changes when the agent restarts, which is when its counters start again from zero.";
+    BOOT = (0, 11) "boot" String Instant Unit::NONE,
+    "The kernel's id of this boot",
+    "It tells the archives of one machine or flight from those of another that has the same host \
+     name and the same times.";
+    UPTIME = (0, 12) "uptime" U64 Counter Unit::MICROSECONDS,
+    "Time since the machine booted",
+    "By a clock that never steps, and that stands still while the machine sleeps. Beside the times \
+     of an archive's records, it shows when the wall clock was set.";
     CONFIG_ERROR = (0, 1) "config.error" String Instant Unit::NONE,
     "What is wrong with the config file",
     "File, line and cause, or empty when the config is good. An agent that started on a \
@@ -157,6 +170,8 @@ impl AgentState {
             RAW_FIELDS => out.push_singular(raw_fields("hwperf.gpu.field")),
             VERSION => out.push_singular(env!("CARGO_PKG_VERSION")),
             PID => out.push_singular(std::process::id()),
+            BOOT => BOOT_ID.iter().for_each(|boot| out.push_singular(boot.trim())),
+            UPTIME => out.push_singular(clock::monotonic().as_micros() as u64),
             CONFIG_ERROR => out.push_singular(&*self.config.lock().error),
             CONFIG_FAILED => out.push_singular(!self.config.lock().error.is_empty()),
             CONFIG_LOADS => out.push_singular(self.config.lock().loads),

@@ -6,7 +6,7 @@ use super::series::{TimeBin, TimeSeries, TimeSpan};
 
 /// Each is an amount and a base to divide it by. Unless said, the base is the time for which the
 /// amount was measured, so a lock never dilutes a rate. A level's amount is its integral over time.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Quantity {
     /// Over the physical core-seconds that were granted, pauses between steps included, and without
     /// the time that was suspended or unread. The base is 0 where the grant is not known. A job
@@ -66,6 +66,12 @@ pub enum Quantity {
     CopyTime,
     Kernels,
     LostRecords,
+
+    /// These three become a [`Caveat`](super::run::Caveat), and are in no run's account.
+    DroppedJobs,
+    DroppedThreads,
+    /// The time for which an event really had a counter, by its name. The presets have none.
+    Scheduled(Box<str>),
 
     /// An event of the config, by name.
     Event(Box<str>),
@@ -173,10 +179,26 @@ impl Account {
         let tally = self.tally(&increment.quantity);
         tally.add(amount, base, level);
         if let Some(most_bins) = most_bins.filter(|_| is_placed && base > 0.0) {
-            let reading = [amount, base, during.seconds()].map(|part| part as f32);
-            let series = || Box::new(TimeSeries::new(during, most_bins));
-            tally.series.get_or_insert_with(series).add(during, TimeBin::from(reading));
+            let reading = TimeBin::from([amount, base, during.seconds()].map(|part| part as f32));
+            match &mut tally.series {
+                Some(series) => series.add(during, reading),
+                None => tally.series = Some(Box::new(TimeSeries::new(during, reading, most_bins))),
+            }
         }
+    }
+
+    /// Multiplies a quantity's base. With 0 it has no rate, and so no series.
+    pub(super) fn scale_base(&mut self, quantity: &Quantity, factor: f64) {
+        for (_, tally) in self.0.iter_mut().filter(|(known, _)| known == quantity) {
+            tally.base *= factor;
+            tally.series.take_if(|_| factor == 0.0);
+            tally.series.iter_mut().for_each(|series| series.scale_base(factor as f32));
+        }
+    }
+
+    /// Takes out the quantities that `is_taken` picks.
+    pub(super) fn take(&mut self, is_taken: fn(&Quantity) -> bool) -> Self {
+        Self(self.0.extract_if(.., |(quantity, _)| is_taken(quantity)).collect())
     }
 
     /// Adds what came before or after it.

@@ -1,15 +1,12 @@
 //! What the archives say of one run of a job, or of all their time.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
 use super::account::{Account, Quantity};
 use super::series::TimeSpan;
 use super::words::natural_key;
-
-/// Nodes' clocks may differ by this much, so a short job's parts need not overlap.
-const CLOCK_SKEW_SECONDS: f64 = 5.0;
 
 /// What the scheduler says of a job. `None` is what is not known, as in archives of 0.1 and 0.2.
 ///
@@ -38,6 +35,28 @@ pub struct JobIdentity {
 }
 
 impl JobIdentity {
+    /// Takes what it lacks from another part of the same run.
+    pub(super) fn completed_by(self, other: &Self) -> Self {
+        let either =
+            |ours: Option<String>, theirs: &Option<String>| ours.or_else(|| theirs.clone());
+        // A job whose cgroup is named by its SLUID has that as its id until its number is read.
+        let lacks_number = other.sluid.as_ref() == Some(&self.id);
+        Self {
+            id: if lacks_number { other.id.clone() } else { self.id },
+            cluster: either(self.cluster, &other.cluster),
+            user: either(self.user, &other.user),
+            uid: self.uid.or(other.uid),
+            name: either(self.name, &other.name),
+            account: either(self.account, &other.account),
+            partition: either(self.partition, &other.partition),
+            array_id: either(self.array_id, &other.array_id),
+            het_id: either(self.het_id, &other.het_id),
+            sluid: either(self.sluid, &other.sluid),
+            restarts: self.restarts.or(other.restarts),
+            allocated_nodes: self.allocated_nodes.max(other.allocated_nodes),
+        }
+    }
+
     pub fn owner(&self) -> Option<String> {
         self.user.clone().or(self.uid.map(|uid| uid.to_string()))
     }
@@ -99,7 +118,7 @@ pub enum Caveat {
     DamagedTail { since: f64 },
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum PartKind {
     Gpu,
     /// One code on one GPU, named `gpu0.xid79`.
@@ -139,12 +158,18 @@ pub struct NodeRun {
     /// For how long the job had the node, by a clock that never steps. Time for which it was
     /// suspended is in it, and so are pauses, unless the archives lack the scheduler's facts.
     pub seconds: f64,
-    /// The part of `seconds` in which the job had the node but no step, and the agent did not
-    /// follow it. It is idle time in `CpuTime`, and no counter covers it.
+    /// The part of `seconds` in which the job had the node but no step there, and the agent did
+    /// not follow it: before, between and after its steps.
+    /// It is idle time in `CpuTime`, and no counter covers it.
     pub pause_seconds: f64,
-    /// The part of `seconds` that the job's CPU time and memory peak may lack.
+    /// The part of `seconds` that the job's CPU time and memory peak may lack. A pause in which
+    /// nothing was logged is here, and not in `pause_seconds`.
     pub unread_seconds: f64,
+    /// By how much the node's clock was set forward meanwhile, or back if it is negative.
+    pub clock_step: f64,
     pub ending: Ending,
+    /// The job is known to have gone on after the end of the period.
+    pub is_cut: bool,
     /// Of the agent, where they cost counts.
     pub restarts: u32,
     /// The scheduler's start is not in the archive, so the span begins when the agent saw the job.
@@ -155,6 +180,8 @@ pub struct NodeRun {
     /// The physical cores on which those lie, if that is known. A job is judged against these. In
     /// archives without `hwperf.job.cpu.cores`, they are `cpus`.
     pub cores: Option<u32>,
+    /// The hardware threads on which it could run. More than `cpus` if its cpuset was inherited.
+    pub usable_cpus: Option<u32>,
     pub memory_limit: Option<f64>,
     /// All that it held, measured or not, and the boards of its MIG instances.
     pub gpus: BTreeSet<String>,
@@ -181,28 +208,6 @@ impl NodeRun {
     pub fn parts(&self, kind: PartKind) -> impl Iterator<Item = &NodePart> {
         self.parts.iter().filter(move |part| part.kind == kind)
     }
-
-    pub fn part_mut(&mut self, kind: PartKind, name: &str) -> &mut Account {
-        let index = self.parts.iter().position(|part| part.kind == kind && part.name == name);
-        let index = index.unwrap_or_else(|| {
-            self.parts.push(NodePart { kind, name: name.into(), account: Account::default() });
-            self.parts.len() - 1
-        });
-        &mut self.parts[index].account
-    }
-
-    fn append(&mut self, later: Self) {
-        self.span = self.span.join(later.span);
-        self.seconds += later.seconds;
-        self.ending = later.ending;
-        self.restarts += later.restarts;
-        self.cpus = self.cpus.max(later.cpus);
-        self.gpus.extend(later.gpus);
-        self.account.merge(later.account);
-        for part in later.parts {
-            self.part_mut(part.kind, &part.name).merge(part.account);
-        }
-    }
 }
 
 /// All that the archives hold of one cluster, id and owner.
@@ -217,6 +222,18 @@ pub struct Job {
 impl Job {
     pub(super) fn new(runs: Vec<Run>, sum: Option<Run>) -> Self {
         Self { runs, sum }
+    }
+
+    pub(super) fn has_run(&self, is_it: impl Fn(&JobIdentity) -> bool) -> bool {
+        self.runs.iter().filter_map(|run| run.job.as_ref()).any(is_it)
+    }
+
+    /// `is_kept` must pick at least one of its runs.
+    pub(super) fn with_only(mut self, is_kept: impl Fn(&JobIdentity) -> bool) -> Self {
+        if self.sum.is_none() {
+            self.runs.retain(|run| run.job.as_ref().is_some_and(&is_kept));
+        }
+        self
     }
 
     /// That of its last run.
@@ -264,39 +281,12 @@ impl Run {
     pub fn of(mut nodes: Vec<NodeRun>) -> Option<Self> {
         nodes.sort_by_cached_key(|node| natural_key(&node.node));
         let span = nodes.iter().map(|node| node.span).reduce(TimeSpan::join)?;
-        let known = nodes.iter().filter_map(|node| node.job.as_ref());
-        let job = known.min_by_key(|job| (job.user.is_none(), job.uid.is_none())).cloned();
+        // A step may have a name of its own, so the facts of the first part come first.
+        let mut first_to_last: Vec<_> = nodes.iter().collect();
+        first_to_last.sort_by(|a, b| a.span.start.total_cmp(&b.span.start));
+        let mut known = first_to_last.into_iter().filter_map(|node| node.job.as_ref());
+        let job = known.next().map(|first| known.fold(first.clone(), JobIdentity::completed_by));
         Some(Self { job, span, nodes })
-    }
-
-    /// Joins the nodes that ran a job at the same time. Each job's runs are in the order of time.
-    pub fn group(mut parts: Vec<NodeRun>) -> Vec<Self> {
-        parts.sort_by(|a, b| a.span.start.total_cmp(&b.span.start));
-        let mut by_id: BTreeMap<String, Vec<(f64, Vec<NodeRun>)>> = BTreeMap::new();
-        for part in parts {
-            let id = part.job.as_ref().map(|job| job.id.clone()).unwrap_or_default();
-            let runs = by_id.entry(id).or_default();
-            let Some((end, nodes)) = runs.last_mut() else {
-                runs.push((part.span.end, vec![part]));
-                continue;
-            };
-            let same_node = nodes.iter().position(|known| known.node == part.node);
-            let belongs = match same_node {
-                // A later step, if some other node has held the job meanwhile.
-                Some(_) => part.span.start + CLOCK_SKEW_SECONDS < *end,
-                None => part.span.start < *end + CLOCK_SKEW_SECONDS,
-            };
-            if !belongs {
-                runs.push((part.span.end, vec![part]));
-                continue;
-            }
-            *end = end.max(part.span.end);
-            match same_node {
-                Some(index) => nodes[index].append(part),
-                None => nodes.push(part),
-            }
-        }
-        by_id.into_values().flatten().filter_map(|(_, nodes)| Self::of(nodes)).collect()
     }
 
     pub fn gpu_count(&self) -> usize {
@@ -315,7 +305,10 @@ impl Run {
 
     /// How long it lasted, whatever the clocks did meanwhile.
     pub fn seconds(&self) -> f64 {
-        self.span.seconds()
+        let steps = self.nodes.iter().map(|node| node.clock_step);
+        let step = steps.max_by(|a, b| a.abs().total_cmp(&b.abs())).unwrap_or_default();
+        let longest = self.nodes.iter().map(|node| node.seconds).fold(0.0, f64::max);
+        if step == 0.0 { self.span.seconds() } else { (self.span.seconds() - step).max(longest) }
     }
 
     /// How many of its allocated nodes the archives say nothing of: it had no step there, or their
@@ -329,7 +322,8 @@ impl Run {
     /// later period.
     pub fn is_running(&self) -> bool {
         let last = self.nodes.iter().max_by(|a, b| a.span.end.total_cmp(&b.span.end));
-        self.job.is_some() && last.is_some_and(|node| node.ending == Ending::Running)
+        let is_in_last_sample = last.is_some_and(|node| node.ending == Ending::Running);
+        self.job.is_some() && (is_in_last_sample || self.nodes.iter().any(|node| node.is_cut))
     }
 }
 
@@ -337,23 +331,21 @@ impl Run {
 mod tests {
     use super::*;
 
-    fn shape(parts: &[(&str, f64, f64)]) -> Vec<Vec<(String, f64)>> {
-        let part = |&(node, start, end): &(&str, f64, f64)| NodeRun {
-            node: node.into(),
-            span: TimeSpan { start, end },
-            seconds: end - start,
-            ..NodeRun::default()
-        };
-        let nodes = |run: Run| run.nodes.into_iter().map(|n| (n.node, n.seconds)).collect();
-        Run::group(parts.iter().map(part).collect()).into_iter().map(nodes).collect()
-    }
-
     #[test]
-    fn a_requeue_is_two_runs_and_steps_are_one() {
-        let requeued = shape(&[("a", 0., 9.), ("b", 1., 10.), ("a", 9.5, 20.), ("b", 11., 20.)]);
-        assert_eq!(requeued.iter().map(Vec::len).collect::<Vec<_>>(), [2, 2]);
-        let steps = shape(&[("n10", 0., 100.), ("n2", 1., 11.), ("n2", 50., 70.)]);
-        assert_eq!(steps, [[("n2".into(), 30.), ("n10".into(), 100.)]]);
-        assert_eq!(shape(&[("a", 0., 1.), ("b", 3., 4.)]).len(), 1);
+    fn a_job_is_named_as_sacct_names_it() {
+        let job = JobIdentity {
+            id: "4714".into(),
+            array_id: Some("4711_3".into()),
+            sluid: Some("s5K1KKYAYG5D00".into()),
+            ..JobIdentity::default()
+        };
+        for name in ["4714", "job_4714", "4711_3", "s5K1KKYAYG5D00"] {
+            assert!(job.is_named(name), "{name}");
+            assert_eq!(job.step_in(&format!("{name}.batch")), Some("batch"));
+            assert_eq!(job.step_in(&format!("{name}.12")), Some("12"));
+        }
+        for name in ["4711", "4711_30", "471", "4714.server", "4714."] {
+            assert!(!job.is_named(name) && job.step_in(name).is_none(), "{name}");
+        }
     }
 }

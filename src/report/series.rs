@@ -24,6 +24,11 @@ impl TimeSpan {
         self.start <= other.end && other.start <= self.end
     }
 
+    /// What the two have in common. It has no seconds if they do not overlap.
+    pub fn within(self, other: Self) -> Self {
+        Self { start: self.start.max(other.start), end: self.end.min(other.end) }
+    }
+
     pub fn join(self, other: Self) -> Self {
         Self { start: self.start.min(other.start), end: self.end.max(other.end) }
     }
@@ -126,40 +131,65 @@ impl TimeGrid {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct TimeSeries {
-    grid: TimeGrid,
-    bins: Vec<TimeBin>,
+    readings: Readings,
     most_bins: usize,
 }
 
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+enum Readings {
+    /// Most jobs are too short for a second reading, and bins would be most of their size.
+    One(TimeSpan, TimeBin),
+    Binned(TimeGrid, Vec<TimeBin>),
+}
+
 impl TimeSeries {
-    pub fn new(first: TimeSpan, most_bins: usize) -> Self {
-        let grid = TimeGrid::over(first, most_bins);
-        Self { grid, bins: vec![TimeBin::default(); grid.bins], most_bins }
+    pub fn new(during: TimeSpan, reading: TimeBin, most_bins: usize) -> Self {
+        Self { readings: Readings::One(during, reading), most_bins }
     }
 
     pub fn add(&mut self, during: TimeSpan, reading: TimeBin) {
-        let grid = TimeGrid::over(self.grid.span().join(during), self.most_bins);
-        if (grid.exponent, grid.first) == (self.grid.exponent, self.grid.first) {
-            self.bins.resize(grid.bins, TimeBin::default());
-        } else {
-            self.bins = self.on(grid);
+        let span = match &self.readings {
+            Readings::One(span, _) => *span,
+            Readings::Binned(grid, _) => grid.span(),
+        };
+        let grid = TimeGrid::over(span.join(during), self.most_bins);
+        let mut bins = match &mut self.readings {
+            Readings::Binned(old, bins)
+                if (old.exponent, old.first) == (grid.exponent, grid.first) =>
+            {
+                std::mem::take(bins)
+            }
+            _ => self.on(grid),
+        };
+        bins.resize(grid.bins, TimeBin::default());
+        grid.spread(&mut bins, during, reading);
+        self.readings = Readings::Binned(grid, bins);
+    }
+
+    fn for_each(&self, mut take: impl FnMut(TimeSpan, TimeBin)) {
+        match &self.readings {
+            Readings::One(during, reading) => take(*during, *reading),
+            Readings::Binned(grid, bins) => {
+                bins.iter().enumerate().for_each(|(index, &bin)| take(grid.bin(index), bin));
+            }
         }
-        self.grid = grid;
-        grid.spread(&mut self.bins, during, reading);
     }
 
     pub fn merge(&mut self, other: &Self) {
-        for (index, &bin) in other.bins.iter().enumerate() {
-            self.add(other.grid.bin(index), bin);
-        }
+        other.for_each(|during, reading| self.add(during, reading));
     }
 
     pub fn on(&self, grid: TimeGrid) -> Vec<TimeBin> {
         let mut bins = vec![TimeBin::default(); grid.bins];
-        for (index, &bin) in self.bins.iter().enumerate() {
-            grid.spread(&mut bins, self.grid.bin(index), bin);
-        }
+        self.for_each(|during, reading| grid.spread(&mut bins, during, reading));
         bins
+    }
+
+    pub(super) fn scale_base(&mut self, factor: f32) {
+        match &mut self.readings {
+            Readings::One(_, reading) => reading.base *= factor,
+            Readings::Binned(_, bins) => bins.iter_mut().for_each(|bin| bin.base *= factor),
+        }
     }
 }
 
@@ -175,8 +205,7 @@ mod tests {
 
     #[test]
     fn a_gap_stays_empty() {
-        let mut series = TimeSeries::new(TimeSpan { start: 0.0, end: 8.0 }, 8);
-        series.add(TimeSpan { start: 0.0, end: 8.0 }, reading(16.0, 8.0));
+        let mut series = TimeSeries::new(TimeSpan { start: 0.0, end: 8.0 }, reading(16.0, 8.0), 8);
         series.add(TimeSpan { start: 24.0, end: 32.0 }, reading(8.0, 8.0));
         let bins = series.on(TimeGrid::over(TimeSpan { start: 0.0, end: 32.0 }, 4));
         let rates: Vec<_> = bins.iter().map(|bin| bin.rate()).collect();
@@ -189,13 +218,14 @@ mod tests {
         #[test]
         fn shrinking_keeps_the_total(steps in prop::collection::vec((0.1..500.0, 0.0..900.0), 1..99)) {
             let mut span = TimeSpan { start: 1.8e9, end: 1.8e9 + 0.1 };
-            let mut series = TimeSeries::new(span, 16);
+            let mut series = TimeSeries::new(span, reading(0.0, 0.1), 16);
             for &(length, gap) in &steps {
                 span = TimeSpan { start: span.end + gap, end: span.end + gap + length };
                 series.add(span, reading(1.0, length));
             }
-            let total: f32 = series.bins.iter().map(|bin| bin.amount).sum();
-            prop_assert!(series.bins.len() <= 16 && (total - steps.len() as f32).abs() < 1e-2);
+            let Readings::Binned(_, bins) = series.readings else { panic!() };
+            let total: f32 = bins.iter().map(|bin| bin.amount).sum();
+            prop_assert!(bins.len() <= 16 && (total - steps.len() as f32).abs() < 1e-2);
         }
     }
 }

@@ -66,13 +66,6 @@ def test_every_form_of_archive_gives_the_same(cluster, nodes, form):
     assert totals(nodes) == totals(cluster.dir)
 
 
-def test_machines_of_one_name_are_told_apart_by_their_directories(tmp_path):
-    for directory, start in ("left", 0), ("right", MINUTE):
-        planted.write(tmp_path / "made", [Job("1", ["localhost"], 140, HOUR)], [], (start, HOUR))
-        (tmp_path / "made/localhost").rename(tmp_path / directory)
-    assert [node["name"] for node in report_json(1, "-a", tmp_path)["nodes"]] == ["left", "right"]
-
-
 def test_only_the_jobs_part_of_the_files_is_read(cluster, nodes):
     """Rubbish is in a day without the job, and in the packed blocks on either side of it."""
     job = Job("7", ["node9"], 6 * HOUR, 7 * HOUR)
@@ -126,19 +119,21 @@ def test_an_unpacker_that_fails_is_quoted(nodes, harm, message):
     assert re.fullmatch(f"gzip failed: .*{message}", fault["cause"])
 
 
-def test_a_reader_that_crashes_costs_only_its_node(cluster, nodes, tmp_path):
-    """libpcp runs gzip for this node's volume, and this gzip kills the process that ran it."""
+@pytest.mark.parametrize(
+    ("script", "cause"),
+    [("kill -KILL $$", "gzip failed: signal: 9"), ("echo no room >&2; exit 1", "failed: no room")],
+)
+def test_an_unpacker_that_dies_in_a_volume_costs_only_that(nodes, tmp_path, script, cause):
     run("gzip", nodes / "node2/20260302.0")
     fake = tmp_path / "bin/gzip"
     fake.parent.mkdir()
-    reader = "for p in $PPID $(ps -o ppid= $PPID); do grep -qe --read-node /proc/$p/cmdline"
-    fake.write_text(f"#!/bin/sh\n{reader} && kill -KILL $p; done\n")
+    fake.write_text(f"#!/bin/sh\n{script}\n")
     fake.chmod(0o755)
-    done = report(
-        100, "-a", nodes, env=reports.ENV | {"PATH": f"{fake.parent}:{os.environ['PATH']}"}
-    )
-    assert "1 node (node1)" in done.stdout
-    assert re.search(r"node2/20260302:\s+its\s+reader\s+failed", done.stdout)
+    env = reports.ENV | {"PATH": f"{fake.parent}:{os.environ['PATH']}"}
+    result = json.loads(report(100, "--json", "-a", nodes, env=env).stdout)
+    assert [node["final_totals"] for node in result["nodes"]] == [True, False]
+    [fault] = result["faults"]
+    assert fault["path"] == str(nodes / "node2/20260302") and cause in fault["cause"]
 
 
 def test_missing_nodes_and_tails_are_said(tmp_path):
@@ -195,14 +190,13 @@ def test_errors_name_their_cause(cluster, tmp_path):
     assert "expected a time such as" in report("--since", "soon", check=False).stderr
 
 
-def test_the_tool_starts_without_libpcp_and_a_report_says_that_it_needs_it(root, cluster):
+def test_a_report_needs_no_libpcp_and_sample_says_that_it_does(root, cluster, tmp_path):
     assert "libpcp" not in run("ldd", TOOL).stdout
     libraries = re.findall(r"=> (.*/libpcp\.so\.\d)", run("/sbin/ldconfig", "-p").stdout)
     hide = "".join(f"mount --bind /etc/passwd {library}; " for library in libraries)
-    done = run(
-        "unshare", "--mount", "sh", "-c", f"{hide}{TOOL} report -a {cluster.dir}", check=False
-    )
-    assert done.returncode == 1 and "PCP's library is needed" in done.stderr
+    command = f"{hide}{TOOL} report 104 -a {cluster.dir} && {TOOL} sample -H unix:{tmp_path}/none"
+    done = run("unshare", "--mount", "sh", "-c", command, check=False)
+    assert done.stdout.startswith("Job 104") and "PCP's library is needed" in done.stderr
 
 
 def test_a_long_read_shows_a_progress_bar(nodes, tmp_path):
@@ -226,42 +220,19 @@ def test_a_long_read_shows_a_progress_bar(nodes, tmp_path):
     assert report(100, "-a", nodes).stderr == ""
 
 
-other_releases = pytest.mark.skipif(
+@pytest.mark.packages
+@pytest.mark.skipif(
     not os.environ.get("HWPERF_TEST_PCP_VERSIONS"), reason="set HWPERF_TEST_PCP_VERSIONS=1"
 )
-
-
-@pytest.mark.packages
-@other_releases
-@pytest.mark.parametrize(("suite", "soname"), [("trixie", "libpcp.so.3"), ("sid", "libpcp.so.4")])
-def test_later_releases_of_pcp(root, cluster, suite, soname):
-    with Sandbox(
-        cluster.dir, base=debian_tree(suite, ARCHITECTURE, PCP_PACKAGES.split())
-    ) as system:
-        command = f"TZ=UTC {TOOL} report -a {cluster.dir} --json"
+@pytest.mark.parametrize(
+    ("suite", "options"), [("bullseye", ""), ("trixie", "-V 3"), ("sid", "-V 2"), ("sid", "-V 3")]
+)
+def test_archives_that_other_releases_of_pcp_have_written(root, nodes, tmp_path, suite, options):
+    with Sandbox(tmp_path, base=debian_tree(suite, ARCHITECTURE, PCP_PACKAGES.split())) as system:
         system.run("ldconfig")
-        assert soname in system.output(f"LD_DEBUG=files {command} 104")
-        for args in [4711], ["--since", 0], []:
-            result = system.output(" ".join(map(str, [command, *args])))
-            assert json.loads(result) == report_json("-a", cluster.dir, *args)
-
-
-@pytest.mark.packages
-@other_releases
-def test_pcp_5_2(cluster, tmp_path):
-    """Its libpcp runs here, with those of its libraries that this machine lacks."""
-    tree, ours = (
-        debian_tree("bullseye", ARCHITECTURE, PCP_PACKAGES.split()),
-        run("/sbin/ldconfig", "-p").stdout,
-    )
-    for library in [*tree.glob("usr/lib/libpcp.so.3"), *tree.glob("**/*-linux-gnu/lib*.so*")]:
-        if (
-            library.name == "libpcp.so.3" or f"\t{library.name} " not in ours
-        ) and library.is_file():
-            shutil.copyfile(library, tmp_path / library.name)
-    env = reports.ENV | {"LD_LIBRARY_PATH": str(tmp_path)}
-    loaded = report(104, "-a", cluster.dir, env=env | {"LD_DEBUG": "files"}).stderr
-    assert f"calling init: {tmp_path}/libpcp.so.3" in loaded
-    for args in [4711], ["--since", 0], []:
-        result = report("--json", "-a", cluster.dir, *args, env=env).stdout
-        assert json.loads(result) == report_json("-a", cluster.dir, *args)
+        (merged := tmp_path / "merged").mkdir()
+        for node in nodes.iterdir():
+            days = f"{node}/20260301 {node}/20260302"
+            system.run(f"pmlogextract {options} {days} {merged}/{node.name}")
+    for args in [100], ["--since", 0], []:
+        assert report_json("-a", merged, *args) == report_json("-a", nodes, *args)

@@ -5,7 +5,6 @@ use std::error::Error;
 use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
@@ -78,14 +77,9 @@ impl Inputs {
             bar.set_position(progress.done as u64);
             bar.set_message(progress.stage);
         };
-        let reader = || {
-            let mut command = Command::new(std::env::current_exe()?);
-            command.args(["report", "--read-node"]);
-            Ok(command)
-        };
         let mut found = read::find(paths)?;
         let ranking_files = std::mem::take(&mut found.rankings);
-        let archived = read::read(found, query, reader, &mut show);
+        let archived = read::read(found, query, &mut show);
         bar.finish_and_clear();
         let mut archived = archived?;
         let faults = std::mem::take(&mut archived.faults);

@@ -118,10 +118,6 @@ pub struct Options {
 
     #[command(flatten)]
     config: ConfigOption,
-
-    /// Be one of the processes that read a node's archives
-    #[arg(long, hide = true, exclusive = true)]
-    read_node: bool,
 }
 
 impl Options {
@@ -167,10 +163,6 @@ impl Options {
 }
 
 pub fn run(options: Options) -> CommandResult {
-    if options.read_node {
-        read::serve_request()?;
-        return Ok(ExitCode::SUCCESS);
-    }
     let (period, settings) = (options.period()?, options.settings()?);
     let paths = options.paths(&settings);
     match &options.save {

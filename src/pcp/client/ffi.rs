@@ -1,49 +1,25 @@
 //! libpcp's client calls, in both of its sonames.
 //!
 //! PCP 7 kept the plain names and changed their times from microseconds to nanoseconds. The
-//! structures keep their layout, so the soname alone says how to read a time.
+//! structures keep their layout, and no time is read here.
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::marker::PhantomData;
-use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
 use std::sync::OnceLock;
 use std::{ptr, slice};
 
 use libloading::Library;
 use rustc_hash::FxHashMap;
 
+use super::constants::*;
 use super::{LabelMap, MetricInfo, PcpError};
-use crate::metric::{Unit, Value};
+use crate::metric::Value;
 use crate::os::library::c_text;
 
-/// Each soname, with the fractions that it divides a second into. The newest reads every archive.
-const SONAMES: [(&str, f64); 2] = [("libpcp.so.4", 1e9), ("libpcp.so.3", 1e6)];
+const SONAMES: [&str; 2] = ["libpcp.so.4", "libpcp.so.3"];
 
 const PM_CONTEXT_HOST: c_int = 1;
-const PM_CONTEXT_ARCHIVE: c_int = 2;
-const PM_MODE_FORW: c_int = 2;
 const PM_ERR_NAME: c_int = -12357;
-const PM_ERR_EOL: c_int = -12370;
-const PM_INDOM_NULL: u32 = u32::MAX;
-const PM_SEM_COUNTER: c_int = 1;
-const PM_VAL_INSITU: c_int = 0;
-const PM_TYPE_32: c_int = 0;
-const PM_TYPE_U32: c_int = 1;
-const PM_TYPE_64: c_int = 2;
-const PM_TYPE_U64: c_int = 3;
-const PM_TYPE_FLOAT: c_int = 4;
-const PM_TYPE_DOUBLE: c_int = 5;
-const PM_TYPE_STRING: c_int = 6;
-const PM_VAL_HDR_SIZE: usize = 4;
-const PM_VAL_VLEN_MAX: u32 = 0x00ff_ffff;
-
-/// A `timeval` or a `timespec`.
-#[repr(C)]
-struct CTime {
-    seconds: i64,
-    fractions: i64,
-}
 
 #[repr(C)]
 #[derive(Default)]
@@ -57,7 +33,8 @@ struct CDesc {
 
 #[repr(C)]
 struct CResult {
-    time: CTime,
+    /// A `timeval` or a `timespec`.
+    time: [i64; 2],
     count: c_int,
     sets: [*const CValueSet; 0],
 }
@@ -97,14 +74,12 @@ struct CLabelSet {
 macro_rules! functions {
     ($($field:ident = $symbol:ident($($argument:ty),*) $(-> $result:ty)?;)*) => {
         struct Libpcp {
-            fractions_in_second: f64,
             $($field: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
         }
 
         impl Libpcp {
-            fn bind(from: &'static Library, fractions_in_second: f64) -> Result<Self, String> {
+            fn bind(from: &'static Library) -> Result<Self, String> {
                 Ok(Self {
-                    fractions_in_second,
                     // SAFETY: the signatures follow pmapi.h, and the library is never unloaded.
                     $($field: *unsafe { from.get(stringify!($symbol).as_bytes()) }
                         .map_err(|cause| cause.to_string())?,)*
@@ -128,10 +103,7 @@ functions! {
     instance_labels = pmGetInstancesLabels(u32, *mut *mut CLabelSet) -> c_int;
     free_labels = pmFreeLabelSets(*mut CLabelSet, c_int);
     fetch = pmFetch(c_int, *const u32, *mut *mut CResult) -> c_int;
-    fetch_archive = pmFetchArchive(*mut *mut CResult) -> c_int;
     free_result = pmFreeResult(*mut CResult);
-    // The last argument is an int in one soname and a pointer in the other. 0 is no step in both.
-    set_mode = pmSetMode(c_int, *const CTime, usize) -> c_int;
 }
 
 impl Libpcp {
@@ -139,11 +111,11 @@ impl Libpcp {
         static LOADED: OnceLock<Result<Libpcp, String>> = OnceLock::new();
         let load = || {
             let mut causes = Vec::new();
-            for (soname, fractions_in_second) in SONAMES {
+            for soname in SONAMES {
                 // SAFETY: this is the library that the loader would link any PCP client with.
                 match unsafe { Library::new(soname) } {
                     Ok(library) => {
-                        return Self::bind(Box::leak(library.into()), fractions_in_second);
+                        return Self::bind(Box::leak(library.into()));
                     }
                     Err(cause) => causes.push(cause.to_string()),
                 }
@@ -163,16 +135,11 @@ impl Libpcp {
     }
 }
 
-/// Finds out early whether contexts can be made.
-pub fn load() -> Result<(), PcpError> {
-    Libpcp::get().map(drop)
-}
-
 fn c_string(text: &[u8]) -> Result<CString, PcpError> {
     CString::new(text).map_err(|_| PcpError::Failed("a name holds a NUL byte".into()))
 }
 
-/// A connection to a pmcd, or a position in an archive.
+/// A connection to a pmcd.
 pub struct PcpContext {
     pcp: &'static Libpcp,
     handle: c_int,
@@ -183,17 +150,9 @@ pub struct PcpContext {
 impl PcpContext {
     /// `host` is as for `pminfo -h`: `local:` is this machine's pmcd.
     pub fn host(host: &str) -> Result<Self, PcpError> {
-        Self::new(PM_CONTEXT_HOST, host.as_bytes())
-    }
-
-    pub fn archive(base_name: &Path) -> Result<Self, PcpError> {
-        Self::new(PM_CONTEXT_ARCHIVE, base_name.as_os_str().as_bytes())
-    }
-
-    fn new(kind: c_int, name: &[u8]) -> Result<Self, PcpError> {
-        let (pcp, name) = (Libpcp::get()?, c_string(name)?);
+        let (pcp, name) = (Libpcp::get()?, c_string(host.as_bytes())?);
         // SAFETY: the name is terminated, and is copied.
-        let handle = unsafe { (pcp.new_context)(kind, name.as_ptr()) };
+        let handle = unsafe { (pcp.new_context)(PM_CONTEXT_HOST, name.as_ptr()) };
         pcp.check(handle).map(|_| Self { pcp, handle, not_send: PhantomData })
     }
 
@@ -233,17 +192,10 @@ impl PcpContext {
         pcp.check(unsafe { (pcp.look_up_name)(1, &name.as_ptr(), &mut id) })?;
         // SAFETY: there is room for one descriptor.
         pcp.check(unsafe { (pcp.look_up_desc)(id, &mut desc) })?;
-        Ok(MetricInfo {
-            id,
-            indom: Some(desc.indom).filter(|&indom| indom != PM_INDOM_NULL),
-            is_counter: desc.semantics == PM_SEM_COUNTER,
-            is_text: desc.ty == PM_TYPE_STRING,
-            unit: Unit::from_word(desc.units),
-            ty: desc.ty,
-        })
+        Ok(MetricInfo::new(id, desc.ty, desc.indom, desc.semantics, desc.units))
     }
 
-    /// Ids and names. In an archive, they are those of the time of the record last read.
+    /// Ids and names.
     pub fn instances(&self, indom: u32) -> Result<Vec<(u32, String)>, PcpError> {
         let (pcp, mut ids, mut names) = (self.current(), ptr::null_mut(), ptr::null_mut());
         // SAFETY: it leaves two arrays of `count` entries, each one allocation for us to free, with
@@ -301,25 +253,6 @@ impl PcpContext {
             Ok(PcpRecord::new(pcp, result))
         }
     }
-
-    /// Goes to the archive's first record at or after a time, in seconds since 1970.
-    pub fn seek(&self, time: f64) -> Result<(), PcpError> {
-        let (pcp, time) = (self.current(), CTime { seconds: time.floor() as i64, fractions: 0 });
-        // SAFETY: it copies the time.
-        pcp.check(unsafe { (pcp.set_mode)(PM_MODE_FORW, &time, 0) }).map(drop)
-    }
-
-    /// The archive's next record as it was logged, with nothing interpolated.
-    pub fn next_record(&self) -> Result<Option<PcpRecord>, PcpError> {
-        let (pcp, mut result) = (self.current(), ptr::null_mut());
-        // SAFETY: on success it leaves a result.
-        unsafe {
-            match (pcp.fetch_archive)(&mut result) {
-                PM_ERR_EOL => Ok(None),
-                status => pcp.check(status).map(|_| Some(PcpRecord::new(pcp, result))),
-            }
-        }
-    }
 }
 
 impl Drop for PcpContext {
@@ -331,8 +264,6 @@ impl Drop for PcpContext {
 
 /// The values of one fetch.
 pub struct PcpRecord {
-    /// Seconds since 1970.
-    pub time: f64,
     pcp: &'static Libpcp,
     result: *mut CResult,
     sets: FxHashMap<u32, *const CValueSet>,
@@ -344,15 +275,9 @@ impl PcpRecord {
     unsafe fn new(pcp: &'static Libpcp, result: *mut CResult) -> Self {
         // SAFETY: a result is followed by as many pointers to sets as it counts.
         unsafe {
-            let CTime { seconds, fractions } = (*result).time;
             let first = (&raw const (*result).sets).cast::<*const CValueSet>();
             let sets = slice::from_raw_parts(first, (*result).count.max(0) as usize);
-            Self {
-                time: seconds as f64 + fractions as f64 / pcp.fractions_in_second,
-                pcp,
-                result,
-                sets: sets.iter().map(|&set| ((*set).id, set)).collect(),
-            }
+            Self { pcp, result, sets: sets.iter().map(|&set| ((*set).id, set)).collect() }
         }
     }
 

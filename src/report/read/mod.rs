@@ -1,33 +1,55 @@
 //! From archives to runs. It reads records as they were logged, and never interpolates.
 //!
-//! `nodes` finds the archives and picks those that matter from their metadata. Each node's are
-//! then read by a process of its own (`node`), so that whatever a damaged file does to libpcp
-//! costs only that node. There `jobs` and `hardware` turn the metrics of `sources` into accounts.
+//! What belongs together is told by identifiers in the records, not by the names of files:
+//!
+//! 1. `archives` finds the archives, and from their metadata the times that a query needs.
+//! 2. `node` reads a host's archives as one stream, and follows each run by its number.
+//! 3. `hosts` does that on all CPUs, and again for host names that turn out to share a run.
+//! 4. The parts of jobs wait in the `spool`, and `join` makes jobs of them as they are asked for.
 
-mod hardware;
-mod jobs;
+mod archives;
+mod history;
+mod hosts;
+mod join;
 mod node;
-mod nodes;
 mod parallel;
-mod sample;
-mod sources;
+mod spool;
 
-use std::path::PathBuf;
-use std::process::Command;
+use std::collections::BTreeMap;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io;
+use std::rc::Rc;
+use std::sync::Arc;
 
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 use super::account::Quantity;
 use super::run::{Caveat, Job, NodeRun, Run};
 use super::series::TimeSpan;
-use super::words::counted;
-use crate::pcp::client;
-use node::NodeRequest;
-pub use node::serve_request;
-use nodes::ArchivedNode;
+use super::words::{counted, natural_key};
+use crate::source::jobs::DEFAULT_KEEP_ENDED;
+use archives::{ArchivedHost, JobSearch};
+pub use archives::{FoundFiles, find};
+use hosts::{HostReading, PartEntry, ReadPlan};
+use join::{Joiner, PlacedPart};
+use node::RecordedNode;
 pub use parallel::ReadProgress;
+use spool::Spool;
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+/// For how long final totals are served. So it is how far to read on each side of a job, and the
+/// longest time without a record in which no job is lost.
+const MARGIN_SECONDS: f64 = DEFAULT_KEEP_ENDED.as_secs_f64();
+
+/// Stands for an identifier where there are too many to keep. It is the same in every run.
+fn fingerprint(identifier: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    identifier.hash(&mut hasher);
+    hasher.finish()
+}
+
+#[derive(Clone, Debug, PartialEq)]
 pub enum Subject {
     /// By any of its ids, or by the name of one of its steps. Several jobs may have that id.
     Job(String),
@@ -36,7 +58,13 @@ pub enum Subject {
     Nodes,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+impl Subject {
+    fn search(&self) -> Option<JobSearch> {
+        if let Self::Job(name) = self { Some(JobSearch::new(name)) } else { None }
+    }
+}
+
+#[derive(Clone, Debug)]
 pub struct Query {
     pub subject: Subject,
     /// The period. It has the runs that ended at or after its start and before its end, and as
@@ -94,44 +122,183 @@ pub struct NodeCaveat {
 }
 
 pub struct Archived {
-    runs: Vec<NodeRun>,
     pub faults: Vec<ArchiveFault>,
-    nodes: Vec<ArchivedNode>,
-    caveats: Vec<(TimeSpan, NodeCaveat)>,
-    logs_jobs: bool,
+    query: Query,
+    hosts: Arc<Vec<ArchivedHost>>,
+    /// The places of the host names of each machine, as far as its records were read.
+    machines: Vec<Vec<usize>>,
+    /// From the first record that was read to the last.
+    read: Option<TimeSpan>,
+    nodes: Rc<Vec<RecordedNode>>,
+    wholes: Vec<NodeRun>,
+    /// In the order of their jobs.
+    parts: Vec<PartEntry>,
+    spool: Spool,
+}
+
+pub fn read(
+    found: FoundFiles,
+    query: &Query,
+    progress: &mut dyn FnMut(ReadProgress),
+) -> Result<Archived, Box<dyn std::error::Error>> {
+    let FoundFiles { archives, mut faults, .. } = found;
+    let (searching, subject) =
+        (ReadProgress::new("Searching", archives.len()), query.subject.clone());
+    let survey = move |archive, tick: &dyn Fn()| (archives::survey(archive, &subject), tick()).0;
+    let surveyed = parallel::map(Vec::from_iter(archives), survey, searching, progress)?;
+    let surveyed =
+        surveyed.into_iter().filter_map(|one| one.map_err(|fault| faults.push(fault)).ok());
+    let mut hosts = Arc::new(ArchivedHost::group(surveyed.collect()));
+
+    let (spool, mut readings) = (Arc::new(Mutex::new(Spool::default())), Vec::new());
+    for rank in JobSearch::RANKS {
+        let spans = times_to_read(&hosts, query, rank);
+        let plan = ReadPlan {
+            query: query.clone(),
+            rank,
+            hosts: hosts.clone(),
+            spans,
+            spool: spool.clone(),
+        };
+        readings = plan.read(progress)?;
+        faults.extend(readings.iter_mut().flat_map(|reading| reading.reply.faults.drain(..)));
+        if query.subject.search().is_none() || readings.iter().any(|reading| reading.has_wanted_job)
+        {
+            break;
+        }
+    }
+    // Damaged metadata comes first, since it is the cause of whatever else is wrong with an archive.
+    let all = hosts.iter().flat_map(|host| &host.archives);
+    let near = all.filter(|archive| archive.span().overlaps(query.window));
+    faults.splice(..0, near.filter_map(|archive| archive.fault.clone()));
+    faults.sort_by(|a, b| a.path.cmp(&b.path));
+    faults.dedup_by(|a, b| a.path == b.path);
+    for host in Arc::get_mut(&mut hosts).into_iter().flatten() {
+        host.archives.iter_mut().for_each(|archive| archive.listings = Vec::new());
+    }
+    let spool = std::mem::take(&mut *spool.lock());
+    Ok(Archived::new(query.clone(), hosts, readings, spool, faults))
+}
+
+/// For each host.
+fn times_to_read(hosts: &[ArchivedHost], query: &Query, rank: u8) -> Vec<Option<TimeSpan>> {
+    let TimeSpan { start, end } = query.window;
+    let of_jobs = || archives::times_of_jobs(hosts, query.window, rank);
+    match query.subject {
+        Subject::Job(_) => of_jobs(),
+        // Time without jobs is read too, for what the agent or the logger may have lost in it.
+        Subject::AllJobs => {
+            let period = TimeSpan { start: start - MARGIN_SECONDS, end: end + MARGIN_SECONDS };
+            let with_period = |(host, jobs): (&ArchivedHost, Option<TimeSpan>)| {
+                let logs_jobs = host.archives.iter().any(|archive| archive.logs_jobs);
+                logs_jobs.then(|| jobs.map_or(period, |jobs| jobs.join(period)))
+            };
+            hosts.iter().zip(of_jobs()).map(with_period).collect()
+        }
+        Subject::Nodes => vec![Some(query.window); hosts.len()],
+    }
 }
 
 impl Archived {
+    fn new(
+        query: Query,
+        hosts: Arc<Vec<ArchivedHost>>,
+        readings: Vec<HostReading>,
+        spool: Spool,
+        faults: Vec<ArchiveFault>,
+    ) -> Self {
+        let (mut nodes, mut parts, mut machines) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut ids_by_sluid, mut read, mut is_read) =
+            (FxHashMap::default(), None, vec![false; hosts.len()]);
+        parts.reserve_exact(readings.iter().map(|reading| reading.parts.len()).sum());
+        for reading in readings {
+            let first = nodes.len() as u32;
+            parts.extend(
+                reading.parts.iter().map(|&part| PartEntry { node: first + part.node, ..part }),
+            );
+            nodes.extend(reading.reply.nodes);
+            ids_by_sluid.extend(reading.ids_by_sluid);
+            read = reading.reply.spans.into_iter().chain(read).reduce(TimeSpan::join);
+            reading.hosts.iter().for_each(|&host| is_read[host] = true);
+            machines.push(reading.hosts);
+        }
+        machines.extend((0..hosts.len()).filter(|&host| !is_read[host]).map(|host| vec![host]));
+        for part in &mut parts {
+            part.job = ids_by_sluid.get(&part.job).copied().unwrap_or(part.job);
+        }
+        parts.sort_unstable_by_key(|part| part.job);
+
+        let (mut uses, mut wholes) = (BTreeMap::new(), Vec::new());
+        for node in &mut nodes {
+            if let again @ 2.. = *uses.entry(node.name.clone()).and_modify(|n| *n += 1).or_insert(1)
+            {
+                node.name += &format!("#{again}");
+            }
+            wholes.extend(
+                node.whole.take().map(|whole| NodeRun { node: node.name.clone(), ..whole }),
+            );
+        }
+        Self { faults, query, hosts, machines, read, nodes: Rc::new(nodes), wholes, parts, spool }
+    }
+
     /// The jobs that the query asks for, in no useful order but always the same. Each is put
     /// together as it is taken, so memory stays small if the caller drops it before the next.
-    pub fn take_jobs(&mut self) -> impl Iterator<Item = std::io::Result<Job>> + use<> {
-        let runs = Run::group(std::mem::take(&mut self.runs));
-        let id = |run: &Run| run.job.as_ref().map(|job| job.id.clone());
-        let jobs = runs.chunk_by(|a, b| id(a) == id(b)).map(|runs| Ok(Job::new(runs.into(), None)));
-        jobs.collect::<Vec<_>>().into_iter()
+    pub fn take_jobs(&mut self) -> impl Iterator<Item = io::Result<Job>> + use<> {
+        let (query, nodes, search) =
+            (self.query.clone(), self.nodes.clone(), self.query.subject.search());
+        let (mut entries, spool) =
+            (std::mem::take(&mut self.parts), std::mem::take(&mut self.spool));
+        let jobs_of_next_id = move || {
+            let job = entries.last()?.job;
+            let own = entries.drain(entries.partition_point(|entry| entry.job < job)..);
+            let parts = own.map(|entry| {
+                Ok(PlacedPart { node: entry.node as usize, part: spool.get(entry.place)? })
+            });
+            Some(match parts.collect() {
+                Ok(parts) => Joiner { query: &query, nodes: &nodes }
+                    .jobs(parts)
+                    .into_iter()
+                    .map(Ok)
+                    .collect(),
+                Err(cause) => vec![Err(cause)],
+            })
+        };
+        let mut all = std::iter::from_fn(jobs_of_next_id).flatten();
+        let wanted = search.map(|search| wanted_jobs(&search, &mut all));
+        wanted.into_iter().flatten().chain(all)
     }
 
     /// All that the nodes did, for [`Subject::Nodes`]. Recordings of one host name that overlap in
     /// time are nodes of their own.
     pub fn take_whole(&mut self) -> Option<Run> {
-        Run::of(std::mem::take(&mut self.runs))
+        Run::of(std::mem::take(&mut self.wholes))
     }
 
     /// From the first record of any node to the last.
     pub fn span(&self) -> Option<TimeSpan> {
-        self.nodes.iter().map(ArchivedNode::span).reduce(TimeSpan::join)
+        let ours = self.hosts.iter().flat_map(|host| &host.archives).filter(|one| one.logs_hwperf);
+        let known = ours.map(|one| TimeSpan { start: one.extent.start, end: one.extent.known_end });
+        known.chain(self.read).reduce(TimeSpan::join)
     }
 
-    /// Whether any archive of the period logs jobs at all. A robot's does not.
+    /// Whether any archive logs jobs at all. A robot's does not.
     pub fn logs_jobs(&self) -> bool {
-        self.logs_jobs
+        self.hosts.iter().flat_map(|host| &host.archives).any(|archive| archive.logs_jobs)
     }
 
     /// Why jobs of this time may be missing or short, at most one of a kind for each node. It is
-    /// for a ranking, and for a job that was not found. A run's own are in its nodes.
+    /// for a ranking. A run's own are in its nodes.
     pub fn caveats(&self, span: TimeSpan) -> Vec<NodeCaveat> {
-        let near = self.caveats.iter().filter(|(during, _)| during.overlaps(span));
-        near.map(|(_, caveat)| caveat.clone()).collect()
+        let span = self.span().map_or(span, |archived| archived.within(span));
+        let mut caveats = Vec::new();
+        for RecordedNode { name, history, .. } in
+            self.nodes.iter().filter(|_| span.start <= span.end)
+        {
+            let own = history.caveats(span).into_iter();
+            caveats.extend(own.map(|caveat| NodeCaveat { node: name.clone(), caveat }));
+        }
+        caveats.sort_by_cached_key(|caveat| natural_key(&caveat.node));
+        caveats
     }
 
     /// The nodes on which a run may also have been, since nothing of its time is archived for
@@ -147,55 +314,38 @@ impl Archived {
     }
 
     pub fn nodes_searched(&self) -> String {
-        counted(self.nodes.len(), "node")
+        counted(self.machines.len(), "node")
     }
 
     /// The nodes that have archives, but none of this time.
     pub fn nodes_not_logged(&self, span: TimeSpan) -> Vec<String> {
-        let silent = self.nodes.iter().filter(|node| !node.may_cover(span));
-        silent.map(|node| node.name.clone()).collect()
+        let needs_jobs = self.query.subject != Subject::Nodes;
+        let silent = self.machines.iter().filter_map(|hosts| {
+            let logged =
+                hosts.iter().filter_map(|&host| self.hosts[host].has_logged(span, needs_jobs));
+            (logged.max() == Some(false)).then(|| self.hosts[hosts[0]].name.clone())
+        });
+        let mut silent: Vec<_> = silent.collect();
+        silent.sort_by_cached_key(|name| natural_key(name));
+        silent
     }
 }
 
-/// What lies at some paths and below them.
-pub struct FoundFiles {
-    /// The files that may be saved rankings: each `*.json` in a directory, and each that was named
-    /// and is no archive.
-    pub rankings: Vec<PathBuf>,
-    paths: Vec<PathBuf>,
-}
-
-/// Fails if a path has neither an archive nor a saved ranking.
-pub fn find(paths: &[PathBuf]) -> Result<FoundFiles, Box<dyn std::error::Error>> {
-    let is_ranking = |path: &PathBuf| path.extension().is_some_and(|suffix| suffix == "json");
-    let (rankings, paths) = paths.iter().cloned().partition(is_ranking);
-    Ok(FoundFiles { rankings, paths })
-}
-
-/// `reader` makes a command that calls [`serve_request`].
-pub fn read(
-    found: FoundFiles,
-    query: &Query,
-    reader: fn() -> std::io::Result<Command>,
-    progress: &mut dyn FnMut(ReadProgress),
-) -> Result<Archived, Box<dyn std::error::Error>> {
-    client::load()?;
-    let mut faults = Vec::new();
-    let nodes = nodes::find(&found.paths, query, &mut faults, progress)?;
-    let requests = nodes.iter().map(|node| NodeRequest {
-        node: node.name.clone(),
-        query: query.clone(),
-        visits: node.visits(query),
+/// A job that is submitted from a task of an array inherits the variables that name that task. So of
+/// the jobs of a cluster that claim to be one task, it is the one that was numbered first.
+fn wanted_jobs(
+    search: &JobSearch,
+    all: impl Iterator<Item = io::Result<Job>>,
+) -> Vec<io::Result<Job>> {
+    let mut jobs: Vec<_> =
+        all.filter_map(|job| job.map(|job| search.narrow(job)).transpose()).collect();
+    let claim = |job: &io::Result<Job>| {
+        let job = job.as_ref().ok().map(Job::identity).filter(|job| search.is_for_task(job))?;
+        Some(((job.cluster.clone(), job.uid), natural_key(&job.id)))
+    };
+    let claims: Vec<_> = jobs.iter().filter_map(claim).collect();
+    jobs.retain(|job| {
+        claim(job).is_none_or(|own| !claims.iter().any(|other| other.0 == own.0 && other.1 < own.1))
     });
-    let requests: Vec<_> = requests.filter(|request| !request.visits.is_empty()).collect();
-    let total = requests.iter().map(|request| request.visits.len()).sum();
-    let ask = move |request: NodeRequest, tick: &dyn Fn()| request.ask(reader(), tick);
-    let mut runs = Vec::new();
-    for reply in parallel::map(requests, ask, ReadProgress::new("Reading", total), progress)? {
-        runs.extend(reply.runs);
-        faults.extend(reply.faults);
-    }
-    faults.sort_by(|a, b| a.path.cmp(&b.path));
-    faults.dedup_by(|a, b| a.path == b.path);
-    Ok(Archived { runs, faults, nodes, caveats: Vec::new(), logs_jobs: true })
+    jobs
 }

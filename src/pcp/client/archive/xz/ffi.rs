@@ -1,4 +1,4 @@
-//! The stream decoder of liblzma, which libpcp itself depends on.
+//! The stream decoder of liblzma, which PCP itself depends on.
 
 use std::io::{self, BufRead, Read};
 use std::ptr;
@@ -33,7 +33,7 @@ struct Liblzma {
 }
 
 fn load() -> Result<Liblzma, libloading::Error> {
-    // SAFETY: libpcp links this library too. The signatures follow lzma.h, and it is never unloaded.
+    // SAFETY: loading it runs nothing. The signatures follow lzma.h, and it is never unloaded.
     unsafe {
         let library = Box::leak(Box::new(Library::new("liblzma.so.5")?));
         Ok(Liblzma {
@@ -49,6 +49,7 @@ pub struct XzDecoder<R> {
     stream: Box<LzmaStream>,
     input: R,
     has_ended: bool,
+    has_failed: bool,
 }
 
 impl<R: BufRead> XzDecoder<R> {
@@ -59,7 +60,8 @@ impl<R: BufRead> XzDecoder<R> {
         let (next_in, next_out) = (ptr::null(), ptr::null_mut());
         let stream =
             LzmaStream { next_in, avail_in: 0, total_in: 0, next_out, avail_out: 0, rest: [0; 12] };
-        let mut decoder = Self { lzma, stream: Box::new(stream), input, has_ended: false };
+        let mut decoder =
+            Self { lzma, stream: Box::new(stream), input, has_ended: false, has_failed: false };
         // SAFETY: the stream is as LZMA_STREAM_INIT makes it.
         match unsafe { (lzma.start)(&mut *decoder.stream, MEMORY_LIMIT, LZMA_CONCATENATED) } {
             LZMA_OK => Ok(decoder),
@@ -72,6 +74,10 @@ impl<R: BufRead> Read for XzDecoder<R> {
     fn read(&mut self, output: &mut [u8]) -> io::Result<usize> {
         let mut written = 0;
         while written == 0 && !output.is_empty() && !self.has_ended {
+            // What was unpacked before the damage has been handed over by now.
+            if self.has_failed {
+                return Err(io::Error::other("its compressed data is damaged or cut short"));
+            }
             let (input, stream) = (self.input.fill_buf()?, &mut *self.stream);
             (stream.next_in, stream.avail_in) = (input.as_ptr(), input.len());
             (stream.next_out, stream.avail_out) = (output.as_mut_ptr(), output.len());
@@ -82,9 +88,7 @@ impl<R: BufRead> Read for XzDecoder<R> {
             self.input.consume(taken);
             written = output.len() - stream.avail_out;
             self.has_ended = status == LZMA_STREAM_END;
-            if status != LZMA_OK && !self.has_ended {
-                return Err(io::Error::other("its compressed data is damaged or cut short"));
-            }
+            self.has_failed = status != LZMA_OK && !self.has_ended;
         }
         Ok(written)
     }

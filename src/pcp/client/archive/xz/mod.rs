@@ -39,17 +39,17 @@ impl XzFile {
         self.blocks[self.blocks.len() - 1].unpacked
     }
 
-    /// The caller stops at [`Self::length`] or sooner, and has one reader at a time.
-    pub fn read_from(&self, offset: u64) -> io::Result<impl Read> {
+    pub fn read_from(self, offset: u64) -> io::Result<impl Read + use<>> {
+        let left = self.length().saturating_sub(offset);
         let block = self.blocks[self.blocks.partition_point(|block| block.unpacked <= offset) - 1];
-        let (mut file, mut header) = (&self.file, [0; EDGE_BYTES as usize]);
+        let (mut file, mut header) = (self.file, [0; EDGE_BYTES as usize]);
         file.read_exact_at(&mut header, 0)?;
         file.seek(SeekFrom::Start(block.packed))?;
         // Blocks are independent, so any may follow the header. The index would then be wrong.
         let blocks = file.take(self.blocks[self.blocks.len() - 1].packed - block.packed);
         let mut decoder = XzDecoder::new(Cursor::new(header).chain(BufReader::new(blocks)))?;
         io::copy(&mut decoder.by_ref().take(offset - block.unpacked), &mut io::sink())?;
-        Ok(decoder)
+        Ok(decoder.take(left))
     }
 }
 
@@ -101,11 +101,11 @@ mod tests {
         assert!(
             Command::new("xz").arg("--block-size=4096").arg(&plain).status().unwrap().success()
         );
-        let file = XzFile::open(&plain.with_extension("xz")).unwrap();
-        assert_eq!((file.length(), file.blocks.len()), (9000, 4));
+        let file = || XzFile::open(&plain.with_extension("xz")).unwrap();
+        assert_eq!((file().length(), file().blocks.len()), (9000, 4));
         for range in [0..10, 4090..4100, 4096..9000, 8999..9000] {
             let mut read = vec![0; range.len()];
-            file.read_from(range.start as u64).unwrap().read_exact(&mut read).unwrap();
+            file().read_from(range.start as u64).unwrap().read_exact(&mut read).unwrap();
             assert_eq!(read, bytes[range]);
         }
     }

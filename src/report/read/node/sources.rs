@@ -31,9 +31,9 @@ pub enum Combination {
 #[derive(Clone)]
 pub struct QuantitySource {
     pub quantity: Quantity,
-    metric: &'static str,
+    pub metric: &'static str,
     /// The first of these that has a value is the base. With none listed, elapsed time is.
-    bases: &'static [&'static str],
+    pub bases: &'static [&'static str],
     pub behaviour: Behaviour,
     /// To base units, where the metric's descriptor cannot say.
     pub factor: f64,
@@ -42,7 +42,7 @@ pub struct QuantitySource {
     pub part: Option<PartKind>,
     pub only_instance: Option<&'static str>,
     /// It stands in for the row before it, where that is not logged.
-    is_fallback: bool,
+    pub is_fallback: bool,
 }
 
 const fn counter(
@@ -164,6 +164,16 @@ pub fn gpus_and_lock() -> Vec<QuantitySource> {
     ]
 }
 
+/// What makes a [`Caveat`](crate::report::run::Caveat).
+pub fn shortfalls() -> Vec<QuantitySource> {
+    vec![
+        counter(Scheduled("".into()), "cpu.running", &["cpu.enabled"]).combined(Combination::Mean),
+        counter(DroppedJobs, "job.ended.dropped", &[]),
+        counter(DroppedThreads, "cuda.refused", &[]),
+        counter(DroppedThreads, "cuda.dropped", &[]),
+    ]
+}
+
 pub fn threads() -> Vec<QuantitySource> {
     use PartKind::{CudaProcess, CudaThread};
     const THREAD: &[&str] = &["cuda.thread.enabled"];
@@ -203,7 +213,20 @@ pub fn node() -> Vec<QuantitySource> {
     [processor(), gpus_and_lock(), threads(), board.into()].concat()
 }
 
-/// A source as one archive holds it.
+/// The count of an event of the config. Its metrics are named by the caller.
+pub fn event(name: &str) -> QuantitySource {
+    counter(Event(name.into()), "", &[])
+}
+
+/// The names of the events that have a count below `prefix`, such as `job.event.`.
+pub fn event_names<'a>(
+    metrics: &'a ArchivedMetrics,
+    prefix: &'a str,
+) -> impl Iterator<Item = &'a str> {
+    metrics.below(prefix).filter_map(|(leaf, _)| leaf.strip_suffix(".value"))
+}
+
+/// A source of the node's as one archive holds it.
 pub struct BoundSource {
     pub source: QuantitySource,
     pub metric: MetricInfo,
@@ -211,31 +234,29 @@ pub struct BoundSource {
     pub bases: Option<Vec<MetricInfo>>,
 }
 
-/// The sources that an archive holds below `prefix`, and with `has_events` its events too.
-pub fn bind(
-    sources: Vec<QuantitySource>,
-    has_events: bool,
-    prefix: &str,
-    metrics: &ArchivedMetrics,
-) -> Vec<BoundSource> {
-    let get = |name: &str| metrics.get(&format!("{prefix}{name}"));
-    let (mut bound, mut was_logged) = (Vec::new(), false);
-    for source in sources {
-        let metric = get(source.metric).filter(|_| !(source.is_fallback && was_logged));
+/// Those of the sources that an archive holds.
+pub fn bind(sources: Vec<QuantitySource>, metrics: &ArchivedMetrics) -> Vec<BoundSource> {
+    let mut was_logged = false;
+    let bound = sources.into_iter().filter_map(|source| {
+        let metric = metrics.get(source.metric).filter(|_| !(source.is_fallback && was_logged));
         was_logged = metric.is_some();
-        let bases = source.bases.iter().filter_map(|name| get(name));
+        let bases = source.bases.iter().filter_map(|name| metrics.get(name));
         let bases = (!source.bases.is_empty()).then(|| bases.collect());
-        bound.extend(metric.map(|metric| BoundSource { source, metric, bases }));
-    }
-    for (leaf, metric) in metrics.below(&format!("{prefix}event.")).filter(|_| has_events) {
-        if let Some(name) = leaf.strip_suffix(".value") {
-            let bases = [name, "all"].map(|name| get(&format!("event.{name}.enabled")));
-            let source = counter(Event(name.into()), "", &[]);
-            bound.push(BoundSource {
-                source,
-                metric,
-                bases: Some(bases.into_iter().flatten().collect()),
-            });
+        Some(BoundSource { metric: metric?, source, bases })
+    });
+    bound.collect()
+}
+
+/// For each event of the node, the time for which it had a counter, and with `has_counts` its count.
+pub fn bind_events(has_counts: bool, metrics: &ArchivedMetrics) -> Vec<BoundSource> {
+    let mut bound = Vec::new();
+    for name in event_names(metrics, "event.") {
+        let get = |leaf| metrics.get(&format!("event.{name}.{leaf}"));
+        let scheduled = counter(Scheduled(name.into()), "", &[]).combined(Combination::Mean);
+        let counted = get("value").filter(|_| has_counts);
+        for (source, metric) in [(event(name), counted), (scheduled, get("running"))] {
+            let bases = Some(Vec::from_iter(get("enabled")));
+            bound.extend(metric.map(|metric| BoundSource { source, metric, bases }));
         }
     }
     bound

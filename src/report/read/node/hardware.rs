@@ -4,38 +4,64 @@ use std::rc::Rc;
 
 use rustc_hash::FxHashMap;
 
-use super::Subject;
 use super::sample::{ArchivedMetrics, Cadence, LoggedSample};
 use super::sources::{self, Behaviour, BoundSource, Combination};
 use crate::pcp::client::MetricInfo;
 use crate::report::account::{Increment, Quantity};
+use crate::report::read::Subject;
 use crate::report::run::PartKind;
 use crate::report::series::TimeSpan;
 
 /// How far a time counter may be ahead of the records' own times.
 const READING_LAG_SECONDS: f64 = 1.0;
 
+/// Whose a traced thread or process is.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum TraceOwner {
+    /// By its id.
+    Job(Rc<str>),
+    /// All that archives without `hwperf.cuda.proc.job` can say.
+    User(u32),
+}
+
 pub struct HardwareIncrement {
     /// None for the node's own figure.
     pub part: Option<(PartKind, Rc<str>)>,
-    /// The owner of a traced thread or process.
-    pub uid: Option<u32>,
+    pub owner: Option<TraceOwner>,
     pub increment: Increment,
 }
 
 pub struct HardwareMetrics {
     sources: Vec<BoundSource>,
-    pid: Option<MetricInfo>,
+    thread_job: Option<MetricInfo>,
+    process_job: Option<MetricInfo>,
+}
+
+impl HardwareMetrics {
+    pub fn bind(subject: &Subject, metrics: &ArchivedMetrics) -> Self {
+        let wanted = match subject {
+            Subject::Job(_) => [sources::gpus_and_lock(), sources::threads()].concat(),
+            Subject::AllJobs => sources::gpus_and_lock(),
+            Subject::Nodes => sources::node(),
+        };
+        let mut sources = sources::bind([wanted, sources::shortfalls()].concat(), metrics);
+        sources.extend(sources::bind_events(*subject == Subject::Nodes, metrics));
+        let job_of = |name| metrics.get(name).filter(|_| *subject != Subject::Nodes);
+        Self {
+            sources,
+            thread_job: job_of("cuda.thread.job"),
+            process_job: job_of("cuda.proc.job"),
+        }
+    }
 }
 
 #[derive(Clone)]
-struct LoggedValue {
+struct InstanceReading {
     time: f64,
     value: f64,
     base: Option<f64>,
     /// An id may be used again for another instance.
     name: Option<Rc<str>>,
-    uid: Option<u32>,
     /// How often the agent had restarted by then.
     restarts: u32,
 }
@@ -43,48 +69,54 @@ struct LoggedValue {
 #[derive(Default)]
 struct SourceHistory {
     cadence: Cadence,
-    instances: FxHashMap<u32, LoggedValue>,
+    instances: FxHashMap<u32, InstanceReading>,
+    /// The latest, by instance.
+    bases: FxHashMap<u32, f64>,
+    /// Whether a record has had both the values and their bases. Others then add nothing.
+    is_logged_with_bases: bool,
 }
 
+/// The job of each traced thread or process. `None` until a record has said.
+type TracedJobs = Option<FxHashMap<u32, Rc<str>>>;
+
 /// It outlives each archive, so the step from one day to the next is counted.
+#[derive(Default)]
 pub struct HardwareReader {
-    subject: Subject,
-    /// By PMID.
-    histories: FxHashMap<(u32, Option<&'static str>), SourceHistory>,
-    pid: Option<f64>,
-    pub restarts: u32,
+    /// By quantity and metric, since PMIDs may differ between archives.
+    histories: FxHashMap<(Quantity, &'static str), SourceHistory>,
+    /// When each quantity of a kind of part was last read from a counter.
+    last_counted: FxHashMap<(Quantity, Option<PartKind>), f64>,
+    thread_jobs: TracedJobs,
+    process_jobs: TracedJobs,
 }
 
 impl HardwareReader {
-    pub fn new(subject: Subject) -> Self {
-        Self { subject, histories: FxHashMap::default(), pid: None, restarts: 0 }
-    }
-
-    pub fn bind(&self, metrics: &ArchivedMetrics) -> HardwareMetrics {
-        let sources = match self.subject {
-            Subject::Job(_) => [sources::gpus_and_lock(), sources::threads()].concat(),
-            Subject::AllJobs => sources::gpus_and_lock(),
-            Subject::Nodes => sources::node(),
-        };
-        let sources = sources::bind(sources, self.subject == Subject::Nodes, "", metrics);
-        HardwareMetrics { sources, pid: metrics.get("pid") }
-    }
-
+    /// `restarts` is how often the agent has restarted so far.
     pub fn read(
         &mut self,
         metrics: &HardwareMetrics,
         sample: &LoggedSample,
+        restarts: u32,
     ) -> Vec<HardwareIncrement> {
-        if let Some((_, pid)) = metrics.pid.and_then(|metric| sample.numbers(&metric)?.next()) {
-            self.restarts += u32::from(self.pid.replace(pid).is_some_and(|last| last != pid));
+        let traced = [
+            (&mut self.thread_jobs, metrics.thread_job),
+            (&mut self.process_jobs, metrics.process_job),
+        ];
+        for (jobs, metric) in traced {
+            if let Some(logged) = metric.and_then(|metric| sample.texts(&metric)) {
+                *jobs = Some(logged.map(|(instance, job)| (instance, job.into())).collect());
+            }
         }
         let mut increments = Vec::new();
         for bound in &metrics.sources {
-            let instances = self.read_source(bound, sample);
+            if self.is_needless(bound, sample) {
+                continue;
+            }
+            let instances = self.read_source(bound, sample, restarts);
             let combined = combine(bound.source.combination, &instances);
             increments.extend(combined.map(|increment| HardwareIncrement {
                 part: None,
-                uid: None,
+                owner: None,
                 increment,
             }));
             increments.extend(instances.into_iter().filter(|instance| instance.part.is_some()));
@@ -92,18 +124,46 @@ impl HardwareReader {
         increments
     }
 
+    /// Whether it is a level that stands in for a counter, which another archive logs.
+    fn is_needless(&mut self, bound: &BoundSource, sample: &LoggedSample) -> bool {
+        let key = (bound.source.quantity.clone(), bound.source.part);
+        if bound.source.is_fallback {
+            let is_recent = |time: &f64| sample.time - time <= Cadence::FIRST_LIMIT_SECONDS;
+            return self.last_counted.get(&key).is_some_and(is_recent);
+        }
+        if sample.has(&bound.metric) {
+            self.last_counted.insert(key, sample.time);
+        }
+        false
+    }
+
     fn read_source(
         &mut self,
         bound: &BoundSource,
         sample: &LoggedSample,
+        restarts: u32,
     ) -> Vec<HardwareIncrement> {
         let (source, mut increments) = (&bound.source, Vec::new());
-        let Some(values) = sample.numbers(&bound.metric) else { return increments };
-        let mut bases = FxHashMap::default();
-        for metric in bound.bases.iter().flatten().rev() {
-            bases.extend(sample.numbers(metric).into_iter().flatten());
+        let history = self.histories.entry((source.quantity.clone(), source.metric)).or_default();
+        let has_bases = bound.bases.iter().flatten().any(|metric| sample.has(metric));
+        if has_bases {
+            history.bases.clear();
+            for metric in bound.bases.iter().flatten().rev() {
+                history.bases.extend(sample.numbers(metric).into_iter().flatten());
+            }
         }
-        let history = self.histories.entry((bound.metric.id, source.only_instance)).or_default();
+        let Some(values) = sample.numbers(&bound.metric) else { return increments };
+        history.is_logged_with_bases |= has_bases;
+        let awaits_bases =
+            bound.bases.as_ref().is_some_and(|bases| !bases.is_empty()) && history.bases.is_empty();
+        if !has_bases && (history.is_logged_with_bases || awaits_bases) {
+            return increments;
+        }
+        let traced_jobs = match source.part {
+            Some(PartKind::CudaThread) => Some(&self.thread_jobs),
+            Some(PartKind::CudaProcess) => Some(&self.process_jobs),
+            _ => None,
+        };
         for (instance, value) in values {
             let mut name = None;
             if source.part.is_some() || source.only_instance.is_some() {
@@ -115,26 +175,21 @@ impl HardwareReader {
                     continue;
                 }
             }
-            let last = history.instances.remove(&instance).filter(|last| last.name == name);
-            let is_traced = source.part.is_some_and(PartKind::is_traced);
-            let owner = || is_traced.then(|| sample.instance_owner(&bound.metric, instance))?;
-            let uid = last.as_ref().map_or_else(owner, |last| last.uid);
-            let now = LoggedValue {
-                uid,
+            let now = InstanceReading {
                 time: sample.time,
                 value: value * source.factor,
-                base: bases.get(&instance).copied(),
+                base: history.bases.get(&instance).copied(),
                 name: name.clone(),
-                restarts: self.restarts,
+                restarts,
             };
-            let increment = step(bound, last, &now, &history.cadence);
-            history.instances.insert(instance, now);
-            let part = source.part.zip(name);
-            increments.extend(increment.map(|increment| HardwareIncrement {
-                part,
-                uid,
-                increment,
-            }));
+            let last = history.instances.insert(instance, now.clone());
+            let last = last.filter(|last| last.name == name);
+            let Some(increment) = step(bound, last, &now, &history.cadence) else { continue };
+            let owner = traced_jobs.and_then(|jobs| match jobs {
+                Some(jobs) => jobs.get(&instance).cloned().map(TraceOwner::Job),
+                None => sample.instance_owner(&bound.metric, instance).map(TraceOwner::User),
+            });
+            increments.push(HardwareIncrement { part: source.part.zip(name), owner, increment });
         }
         history.cadence.note(sample.time);
         increments
@@ -143,12 +198,12 @@ impl HardwareReader {
 
 fn step(
     bound: &BoundSource,
-    last: Option<LoggedValue>,
-    now: &LoggedValue,
+    last: Option<InstanceReading>,
+    now: &InstanceReading,
     cadence: &Cadence,
 ) -> Option<Increment> {
     let (quantity, behaviour) = (bound.source.quantity.clone(), bound.source.behaviour);
-    let from_zero = |time| LoggedValue { time, value: 0.0, base: Some(0.0), ..now.clone() };
+    let from_zero = |time| InstanceReading { time, value: 0.0, base: Some(0.0), ..now.clone() };
     let last = match behaviour {
         Behaviour::InstanceCounter => last.or(cadence.last.map(from_zero))?,
         Behaviour::Level => last.unwrap_or(from_zero(now.time)),

@@ -1,0 +1,84 @@
+//! A place in one archive, with a view of the records that come next.
+
+use std::collections::VecDeque;
+use std::io;
+
+use super::hardware::HardwareMetrics;
+use super::jobs::JobMetrics;
+use super::sample::{ArchivedMetrics, LoggedSample};
+use crate::pcp::client::archive::{ArchiveRecord, RecordReader};
+use crate::report::read::Subject;
+use crate::report::read::archives::SurveyedArchive;
+use crate::report::series::TimeSpan;
+
+pub struct ArchiveCursor<'a> {
+    pub archive: &'a SurveyedArchive,
+    pub metrics: ArchivedMetrics,
+    pub hardware: HardwareMetrics,
+    pub jobs: JobMetrics,
+    /// `None` once it has no more.
+    records: Option<RecordReader>,
+    wanted: TimeSpan,
+    /// Those that hold a metric of ours.
+    ahead: VecDeque<ArchiveRecord>,
+    /// Of the last record that could be decoded.
+    last_time: f64,
+    /// Each with the time up to which the archive could be read.
+    pub damage: Vec<(f64, io::Error)>,
+}
+
+impl<'a> ArchiveCursor<'a> {
+    pub fn open(
+        archive: &'a SurveyedArchive,
+        span: TimeSpan,
+        subject: &Subject,
+    ) -> io::Result<Self> {
+        let metrics = ArchivedMetrics::read(&mut archive.archive.metadata()?);
+        // The records of a job may have any times if the clock was set back while it ran.
+        let is_cut = archive.extent.is_ordered || *subject == Subject::Nodes;
+        let mut cursor = Self {
+            archive,
+            hardware: HardwareMetrics::bind(subject, &metrics),
+            jobs: JobMetrics::bind(&metrics),
+            metrics,
+            records: Some(archive.archive.records_from(&archive.label, span.start)),
+            wanted: if is_cut { span } else { TimeSpan::ALWAYS },
+            ahead: VecDeque::new(),
+            last_time: archive.extent.start,
+            damage: Vec::new(),
+        };
+        cursor.look_ahead(1);
+        Ok(cursor)
+    }
+
+    /// Makes [`Self::samples`] have so many, if the archive has.
+    pub fn look_ahead(&mut self, count: usize) {
+        while let Some(records) = self.records.as_mut().filter(|_| self.ahead.len() < count) {
+            match records.next_record() {
+                Ok(Some(record)) if record.time <= self.wanted.end => {
+                    self.last_time = record.time;
+                    if record.time >= self.wanted.start && self.metrics.is_in(&record) {
+                        self.ahead.push_back(record);
+                    }
+                }
+                Ok(Some(_)) if !self.archive.extent.is_ordered => {}
+                Ok(_) => self.records = None,
+                Err(cause) => self.damage.push((self.last_time, cause)),
+            }
+        }
+    }
+
+    /// The next, and those that have been looked ahead at. There is none at the end.
+    pub fn samples(&self) -> impl Iterator<Item = LoggedSample<'_>> {
+        self.ahead.iter().map(|record| LoggedSample::new(&self.metrics, record))
+    }
+
+    pub fn next_time(&self) -> Option<f64> {
+        self.ahead.front().map(|record| record.time)
+    }
+
+    pub fn advance(&mut self) {
+        self.ahead.pop_front();
+        self.look_ahead(1);
+    }
+}
