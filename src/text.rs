@@ -53,11 +53,14 @@ pub fn shorten(text: &str, limit: usize) -> Cow<'_, str> {
 
 /// Such as `a, b and 5 more`.
 pub fn first_few(items: &[impl AsRef<str>], most: usize) -> String {
-    let shown = Vec::from_iter(items.iter().take(most).map(AsRef::as_ref)).join(", ");
-    match items.len().saturating_sub(most) {
-        0 => shown,
-        more => format!("{shown} and {more} more"),
-    }
+    first_few_of(items.iter(), most)
+}
+
+/// As [`first_few`], without visiting the items that are left out.
+pub fn first_few_of(items: impl ExactSizeIterator<Item: AsRef<str>>, most: usize) -> String {
+    let more = items.len().saturating_sub(most);
+    let shown = Vec::from_iter(items.take(most).map(|item| item.as_ref().to_owned())).join(", ");
+    if more == 0 { shown } else { format!("{shown} and {more} more") }
 }
 
 /// Fills [`printable`] lines of up to `width` characters. A longer word gets a line to itself.

@@ -191,7 +191,8 @@ impl AgentState {
     }
 
     fn stop(&self) {
-        self.sources.iter().for_each(|source| source.stop());
+        // The jobs source stops before those from which it takes its last readings.
+        self.sources.iter().rev().for_each(|source| source.stop());
     }
 }
 

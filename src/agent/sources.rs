@@ -134,7 +134,7 @@ impl Sources {
     }
 
     /// In the order of [`SOURCES`].
-    pub fn iter(&self) -> impl Iterator<Item = &dyn Source> {
+    pub fn iter(&self) -> impl DoubleEndedIterator<Item = &dyn Source> {
         SOURCES.iter().map(|row| (row.source)(self))
     }
 

@@ -15,7 +15,9 @@ pub use unit::Unit;
 pub use value::{Value, Values};
 
 /// A PMID without its domain.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, serde::Serialize, serde::Deserialize,
+)]
 pub struct MetricId(u32);
 
 impl MetricId {

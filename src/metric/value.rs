@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 /// A reading. It is converted to its metric's type when served, and is no value if it does not
 /// fit or is not finite.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
+#[serde(untagged)]
 pub enum Value {
     Unsigned(u64),
     Signed(i64),

@@ -3,11 +3,13 @@
 use std::fmt;
 use std::str::FromStr;
 
+use serde::{Deserialize, Serialize};
+
 /// Above any kernel's `NR_CPUS`; it bounds what a list can make us allocate.
 const CPU_LIMIT: u32 = 65_536;
 
 /// A set of CPU numbers, in rising order.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CpuList(Vec<u32>);
 
 impl CpuList {

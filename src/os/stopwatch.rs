@@ -9,6 +9,14 @@ pub struct Stopwatch {
 }
 
 impl Stopwatch {
+    pub fn stopped_at(total: Duration) -> Self {
+        Self { ended: total, since: None }
+    }
+
+    pub fn set_running(&mut self, is_running: bool, now: Instant) {
+        if is_running { self.start(now) } else { _ = self.stop(now) }
+    }
+
     /// Does nothing if it is running already.
     pub fn start(&mut self, now: Instant) {
         self.since.get_or_insert(now);

@@ -3,6 +3,7 @@ import os
 import pytest
 
 from harness import cgroups
+from harness.allocations import FakeSlurm
 
 
 @pytest.fixture
@@ -24,3 +25,11 @@ def sysroot(pmcd):
     root = pmcd.dir / "root"
     (root / "sys/fs/cgroup").mkdir(parents=True)
     return root
+
+
+@pytest.fixture
+def fake_slurm(pmcd, sysroot):
+    """An agent with the default jobs' settings, over plain directories laid out as Slurm's."""
+    fake = FakeSlurm(sysroot)
+    pmcd.start('[perf]\npresets = []\n[gpu]\nengine = "off"\n', ["--sysroot", sysroot])
+    return fake

@@ -175,26 +175,34 @@ def node(pmcd):
     return simulated.root / "sys/fs/cgroup/batch", cpus
 
 
-def test_a_job_is_charged_with_the_sockets_that_it_has_to_itself(pmcd, node):
+def test_a_job_is_charged_with_its_sockets_if_no_other_job_touches_any(pmcd, node):
     jobs, first_socket = node
     others = [cpu for cpu in map(str, range(16)) if cpu not in first_socket]
-    whole = fake_job(jobs / "job_whole", ",".join([*first_socket, others[0]]))
-    fake_job(jobs / "job_part", ",".join(others[1:]))
-    wait_for_values(pmcd, "uncore.sockets", {"job_whole": 1, "job_part": 0})
+    # One CPU is kept for the system, as with CpuSpecList.
+    whole = fake_job(jobs / "job_whole", ",".join(first_socket[1:]))
+    fake_job(jobs / "job_part", others[0])
+    fake_job(jobs / "job_rest", ",".join(others[1:]))
+    wait_for_values(pmcd, "uncore.sockets", {"job_whole": 1, "job_part": 0, "job_rest": 0})
     for name in "memory.read", "energy.package":
         wait_for(lambda name=name: pmcd.values(f"hwperf.job.uncore.{name}"), name)
     time.sleep(1.5)
     assert set(pmcd.values("hwperf.job.uncore.energy.package")) == {"job_whole"}
+    assert pmcd.value("hwperf.job.uncore.shared_time", "job_part") > 1.5e9
     whole.rename(jobs / "gone")
     run = only_run(pmcd)
-    assert (run["uncore.sockets"], run["cpu.count"]) == (1, 9)
+    assert (run["uncore.sockets"], run["cpu.count"], run["uncore.shared_time"]) == (1, 7, 0)
     for name in "memory.read", "memory.write", "memory.total", "energy.package", "energy.dram":
         seconds = run[f"uncore.{name.split('.')[0]}.enabled"] / 1e9
         assert seconds > 1.3
         rate = run[f"uncore.{name}"] / seconds
         assert rate == pytest.approx(STEADY[f"hwperf.uncore.{name}"], rel=0.02)
     flops = run["cpu.flops"] / run["cpu.flops_enabled"] * 1e9
-    assert flops == pytest.approx(9 * STEADY["hwperf.cpu.flops"], rel=0.02)
+    assert flops == pytest.approx(7 * STEADY["hwperf.cpu.flops"], rel=0.02)
+
+    # A job with a socket of its own and a shared one is charged with neither.
+    fake_job(jobs / "job_both", ",".join([*first_socket, others[0]]))
+    wait_for_values(pmcd, "uncore.sockets", {"job_both": 0, "job_part": 0, "job_rest": 0})
+    assert pmcd.values("hwperf.job.uncore.energy.package") == {}
 
 
 def test_a_requeued_job_is_two_runs_that_a_replay_finds_under_its_name(pmcd, node):

@@ -5,10 +5,10 @@ use std::time::Instant;
 use serde_json::json;
 
 use super::Settings;
-use super::discovery::scan::CgroupScan;
-use super::discovery::tracker::Tracker;
-use super::discovery::watch::CgroupWatches;
-use super::discovery::{cgroup, mapping, owner, slurm};
+use super::discovery::finder::JobFinder;
+use super::discovery::job::owner;
+use super::discovery::watch::{CgroupWatches, Changes};
+use super::discovery::{cgroup, mapping, slurm};
 use crate::os::sysroot::Sysroot;
 use crate::source::CheckReport;
 
@@ -16,14 +16,17 @@ pub fn check(settings: &Settings, sysroot: &Sysroot) -> CheckReport {
     let (mut report, mut watches, now) =
         (CheckReport::default(), CgroupWatches::default(), Instant::now());
     let found = settings.seeks_slurm().then(|| slurm::search(sysroot, &mut watches)).flatten();
-    let patterns = [settings.cgroups.0.clone(), found.unwrap_or_default()].concat();
-    let globs: Vec<_> = patterns.iter().map(ToString::to_string).collect();
-    let (mut scan, mut tracker) = (CgroupScan::new(sysroot, &mut watches), Tracker::default());
-    tracker.update(scan.jobs(&patterns), now);
-    let mut problems = Vec::from_iter(scan.error);
-    problems.extend(tracker.inspect(sysroot, &mut watches, now));
+    let found = found.unwrap_or_default();
+    let globs: Vec<_> = settings.cgroups.0.iter().chain(&found).map(ToString::to_string).collect();
+    let mut finder = JobFinder::new(sysroot.clone(), watches);
+    finder.update(settings, &found, Changes::default(), now);
+    while finder.has_backlog() {
+        finder.update(settings, &found, Changes::default(), now);
+    }
+    let (tracker, mut problems) = (&finder.tracker, finder.problems());
     let mapping = mapping::read(&sysroot.join(settings.mapping_path()));
     let mapping = mapping.map_err(|error| report.errors.push(error)).unwrap_or_default();
+    problems.retain(|problem| !report.errors.contains(problem));
     problems.extend_from_slice(&mapping.problems);
     report.skipped.extend_from_slice(&mapping.problems);
 
@@ -51,18 +54,22 @@ pub fn check(settings: &Settings, sysroot: &Sysroot) -> CheckReport {
             uid.map(|uid| format!("uid {uid}")),
             match info.is_abandoned {
                 true => Some("no process, so it claims no CPU".to_owned()),
-                false => cpus.as_ref().map(|cpus| format!("CPUs {cpus}")),
+                false if !entry.has_cgroup() => Some("allocated, with no step here".to_owned()),
+                false if info.is_suspended => Some("suspended, so it claims no CPU".to_owned()),
+                false if info.are_cpus_granted => cpus.as_ref().map(|cpus| format!("CPUs {cpus}")),
+                false => cpus.as_ref().map(|cpus| format!("inherits CPUs {cpus}")),
             },
             (!gpus.is_empty()).then(|| format!("mapped to {}", gpus.join(","))),
         ];
         let parts: Vec<_> = parts.into_iter().flatten().collect();
         report.lines.push(format!("  {name}: {}", parts.join(", ")));
         if settings.exact
+            && entry.has_cgroup()
             && let Err(reason) = cgroup::open_for_perf(&entry.cgroups, sysroot)
         {
             problems.push(format!("{name} cannot be counted exactly: {reason}"));
         }
-        let cgroup = &*info.cgroup;
+        let cgroup = Some(&*info.cgroup).filter(|path| !path.is_empty());
         running.push(
             json!({"name": name, "cgroup": cgroup, "uid": uid, "cpus": cpus, "mapped_gpus": gpus}),
         );

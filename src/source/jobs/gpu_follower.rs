@@ -36,8 +36,7 @@ impl GpuFollower {
         Self { gpu, users, waker, is_following: false, reserved: BTreeSet::new(), asked_at: None }
     }
 
-    /// Takes what the mapping directory says now. Call it after each scan, since jobs may have
-    /// changed and processes may have moved.
+    /// Takes what the mapping directory says now.
     pub fn set_assignments(&mut self, mapping: Mapping) {
         self.users.set_mapping(mapping);
     }

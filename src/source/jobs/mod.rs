@@ -1,14 +1,20 @@
 //! Batch jobs, charged with what the other sources count.
 //!
 //! The `worker` finds jobs (`discovery`) and enters them in the `accounting`, which a fetch reads.
+//! `usage` reads their CPU time and memory, and `restart` takes their totals to the next agent.
 
 mod accounting;
 mod check;
+mod claims;
 mod discovery;
 mod gpu_follower;
 mod health;
 mod metrics;
+mod restart;
 mod settings;
+mod state_file;
+mod usage;
+mod user_names;
 mod worker;
 
 use std::sync::Arc;
@@ -25,14 +31,15 @@ use crate::metric::{Indom, Instance, Metric, MetricId, Values};
 use crate::os::sysroot::Sysroot;
 use accounting::{Accounting, USAGE_METRICS, inputs};
 pub use check::check;
-use discovery::meter::UsageMeter;
 pub use metrics::{ENDED as ENDED_JOBS, JOBS as RUNNING_JOBS, fixed_metrics};
 pub use settings::{DEFAULT_KEEP_ENDED, Settings};
-use worker::{JobFinder, JobsLinks};
+use usage::meter::UsageMeter;
+use worker::{JobsLinks, JobsWorker};
 
 #[cfg(fuzzing)]
 pub use {discovery::mapping::fuzz as fuzz_mapping, settings::fuzz as fuzz_glob};
 
+const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
 const RETRY: Duration = Duration::from_secs(5);
 const STUCK: &str = "no job is reported, because the search for jobs is not responding; \
                      check the mounts of jobs.cgroups and jobs.gpu_mapping_dir";
@@ -64,7 +71,9 @@ pub struct Jobs {
 
 impl Jobs {
     pub fn new(context: Context, perf: Arc<Perf>, gpu: Arc<Gpu>) -> Self {
-        let accounting = Accounting::new(perf.clone(), gpu.clone(), context.cpu_gate.clone());
+        let boot = context.sysroot.read(BOOT_ID).or_else(|| std::fs::read_to_string(BOOT_ID).ok());
+        let boot = boot.map(|id| id.trim().into());
+        let accounting = Accounting::new(perf.clone(), gpu.clone(), context.cpu_gate.clone(), boot);
         let published = Published::new(&context, STUCK);
         let meter = UsageMeter::new(context.sysroot.clone());
         Self {
@@ -108,7 +117,7 @@ impl Jobs {
         let settings = settings.clone();
         if self.lacks_worker() {
             let links = self.links.clone();
-            match Worker::spawn("jobs", settings, |inbox| JobFinder::new(links, inbox).run()) {
+            match Worker::spawn("jobs", settings, |inbox| JobsWorker::new(links, inbox).run()) {
                 Ok(worker) => *self.worker.lock() = Some(worker),
                 Err(error) => {
                     let health =

@@ -14,6 +14,7 @@ const MAX_GLOB_DEPTH: usize = 32;
 
 /// Slurm's jobs below its scope: by number, or since 26.05 by SLUID.
 pub const SLURM_V2_JOBS: [&str; 2] = ["job_*", "s[0-9A-F]????????????"];
+pub const SLURM_V1_USERS: &str = "uid_*";
 pub const SLURM_V1_JOBS: &str = "uid_*/job_*";
 /// Slurm's usual cgroups, each with the pattern of its jobs. `discovery/slurm.rs` looks for others.
 const SLURM: [(&str, &str); 4] = [
@@ -24,6 +25,12 @@ const SLURM: [(&str, &str); 4] = [
 ];
 /// Where config/slurm/hwperf-prolog writes, unless `gpu_mapping_dir` is set.
 const PROLOG_MAPPING_DIR: &str = "/run/hwperf-gpus";
+
+/// Whether a cgroup is named by a SLUID, which is `s` and 13 digits of base 32.
+pub fn is_sluid(name: &str) -> bool {
+    let is_digit = |c: char| c.is_ascii_digit() || c.is_ascii_uppercase();
+    name.strip_prefix('s').is_some_and(|digits| digits.len() == 13 && digits.chars().all(is_digit))
+}
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -130,11 +137,15 @@ impl TryFrom<String> for Glob {
 }
 
 impl Glob {
+    /// The pattern that matches just one directory.
+    pub fn of(directory: &Path) -> Option<Self> {
+        let names = components(directory.to_str()?).ok()?;
+        Some(Self(names.into_iter().map(|name| GlobLevel::Named(name.to_owned())).collect()))
+    }
+
     /// `pattern` below a directory, whose own name is taken as it is.
     pub fn below(directory: &Path, pattern: &str) -> Option<Self> {
-        let names = components(directory.to_str()?).ok()?;
-        let levels = names.into_iter().map(|name| GlobLevel::Named(name.to_owned()));
-        Some(Self(levels.chain(Self::try_from(format!("/{pattern}")).ok()?.0).collect()))
+        Some(Self([Self::of(directory)?.0, Self::try_from(format!("/{pattern}")).ok()?.0].concat()))
     }
 }
 
@@ -151,15 +162,14 @@ impl fmt::Display for Glob {
 #[serde(try_from = "String")]
 pub struct MappingDir {
     pub path: PathBuf,
-    pub glob: Glob,
 }
 
 impl TryFrom<String> for MappingDir {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
-        let levels = components(&text)?.into_iter().map(|name| GlobLevel::Named(name.to_owned()));
-        Ok(Self { glob: Glob(levels.collect()), path: text.into() })
+        components(&text)?;
+        Ok(Self { path: text.into() })
     }
 }
 

@@ -7,11 +7,12 @@ use std::time::Instant;
 
 use rustc_hash::FxHashMap;
 
-use super::attribution::{Attribution, JobShare, Owners};
+use super::attribution::{Attribution, JobShare};
 use super::ended::{EndedRuns, EndingJob, JobEnd};
 use super::gpus::GpuAccounts;
 use super::inputs::{CpuInputs, Input, InputKind};
-use super::job::{Job, JobClocks};
+use super::job::{Job, JobClocks, Progress};
+use super::sharing::Sharing;
 use crate::metric::{Instance, MetricId, Values};
 use crate::os::cpulist::CpuList;
 use crate::source::Fetch;
@@ -21,7 +22,18 @@ use crate::source::perf::Perf;
 
 pub type Shares = FxHashMap<JobId, JobShare>;
 
+pub enum JobChange {
+    /// A job has come or changed. One that an earlier agent has charged comes with its totals.
+    Updated(JobId, Box<JobInfo>, Option<Progress>),
+    /// The job may be so short that this is the first word of it.
+    Ended(JobId, Box<JobInfo>, JobEnd),
+    /// The job has not ended, but the config no longer matches it. No totals are kept.
+    Forgotten(JobId),
+}
+
 pub struct Accounts {
+    pub boot: Option<Arc<str>>,
+    pub sharing: Sharing,
     pub jobs: BTreeMap<JobId, Job>,
     pub ending: BTreeMap<JobId, EndingJob>,
     pub ended: EndedRuns,
@@ -49,8 +61,10 @@ pub fn count_claims(claims: impl Iterator<Item = u32>) -> FxHashMap<u32, u32> {
 }
 
 impl Accounts {
-    pub fn new(perf: Arc<Perf>, gpu: Arc<Gpu>) -> Self {
+    pub fn new(perf: Arc<Perf>, gpu: Arc<Gpu>, boot: Option<Arc<str>>) -> Self {
         Self {
+            boot,
+            sharing: Sharing::default(),
             jobs: BTreeMap::new(),
             ending: BTreeMap::new(),
             ended: EndedRuns::default(),
@@ -69,45 +83,42 @@ impl Accounts {
         }
     }
 
-    /// Makes `present` the running jobs. A job that goes without an entry in `ends` has not ended:
-    /// the config no longer matches it, and no totals are kept.
-    pub fn set_jobs(
-        &mut self,
-        present: BTreeMap<JobId, JobInfo>,
-        ends: &BTreeMap<JobId, JobEnd>,
-        clocks: JobClocks,
-    ) {
-        for (id, job) in self.jobs.extract_if(.., |id, _| !present.contains_key(id)) {
-            self.ending.extend(ends.get(&id).map(|&end| (id, EndingJob { job, end, clocks })));
-        }
-        for (id, info) in present {
-            let job = self.jobs.entry(id).or_insert_with(|| {
-                self.seen += 1;
-                let mut job = Job::new(clocks);
-                job.has_shown_labels = self.ended.has_run_of(info.instance)
-                    || self.ending.values().any(|other| other.job.info.instance == info.instance);
-                job
-            });
-            let is_relabelled = (info.uid, &info.user) != (job.info.uid, &job.info.user);
-            self.label_revision += u64::from(job.has_shown_labels && is_relabelled);
-            job.info = info;
+    pub fn change(&mut self, change: JobChange, clocks: JobClocks) {
+        match change {
+            JobChange::Updated(id, info, earlier) => self.update(id, *info, earlier, clocks),
+            JobChange::Ended(id, info, end) => {
+                self.update(id, *info, None, clocks);
+                let ending = self.remove(id).map(|job| EndingJob { job, end, clocks });
+                self.ending.extend(ending.map(|ending| (id, ending)));
+            }
+            JobChange::Forgotten(id) => _ = self.remove(id),
         }
     }
 
+    fn update(&mut self, id: JobId, info: JobInfo, earlier: Option<Progress>, clocks: JobClocks) {
+        let job = self.jobs.entry(id).or_insert_with(|| {
+            self.seen += 1;
+            let mut job = Job::new(clocks, self.boot.clone());
+            job.has_shown_labels = self.ended.has_run_of(info.instance)
+                || self.ending.values().any(|other| other.job.info.instance == info.instance);
+            earlier.into_iter().for_each(|progress| job.resume(progress));
+            job
+        });
+        let labels = |info: &JobInfo| (info.uid, info.user.clone(), info.scheduler_id.clone());
+        self.label_revision +=
+            u64::from(job.has_shown_labels && labels(&info) != labels(&job.info));
+        job.set_info(info, clocks.now);
+        self.sharing.enter(id, job);
+    }
+
+    fn remove(&mut self, id: JobId) -> Option<Job> {
+        self.jobs.remove(&id).inspect(|job| self.sharing.withdraw(id, job))
+    }
+
     /// Gives each CPU and socket to the one job that claims it. Says whether any changes hands.
-    pub fn assign_cpus(&mut self, sockets: &BTreeMap<u32, CpuList>, now: Instant) -> bool {
-        let claims = count_claims(self.jobs.values().flat_map(Job::claimed_cpus));
-        let (mut cpu_owners, mut socket_owners) = (Owners::default(), Owners::default());
-        for (&id, job) in &mut self.jobs {
-            let (own, shared): (Vec<_>, Vec<_>) =
-                job.claimed_cpus().partition(|cpu| claims[cpu] == 1);
-            job.cpu_sharing.set(shared.len(), now);
-            let is_own = |cpus: &CpuList| cpus.iter().all(|cpu| own.binary_search(&cpu).is_ok());
-            let whole: Vec<_> = sockets.iter().filter(|(_, cpus)| is_own(cpus)).collect();
-            job.set_sockets(whole.len());
-            socket_owners.extend(whole.into_iter().map(|(&socket, _)| (socket, id)));
-            cpu_owners.extend(own.into_iter().filter(|_| !job.info.is_exact).map(|cpu| (cpu, id)));
-        }
+    pub fn assign_cpus(&mut self, sockets: BTreeMap<u32, CpuList>, now: Instant) -> bool {
+        self.sharing.set_topology(sockets, &mut self.jobs);
+        let (cpu_owners, socket_owners) = self.sharing.settle(&mut self.jobs, now);
         self.cpus.assign(cpu_owners) | self.sockets.assign(socket_owners)
     }
 
@@ -183,7 +194,7 @@ impl Accounts {
                 total.filter(|_| share.is_some_and(|share| share.is_current))
             } else {
                 let was_read =
-                    || !input.is_of_sockets && self.cpus.has_read(input, job.claimed_cpus());
+                    || !input.is_of_sockets && self.cpus.has_read(input, job.claimed_cpus.iter());
                 total.or_else(|| was_read().then_some(0))
             };
             if let Some(value) = value {

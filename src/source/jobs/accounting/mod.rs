@@ -14,6 +14,7 @@ mod holdings;
 pub mod inputs;
 mod job;
 mod job_gpus;
+mod sharing;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -25,9 +26,10 @@ use rustc_hash::FxHashSet;
 
 use super::discovery::cgroup::holds_process;
 use super::discovery::gpus::{GpuPast, GpuUses};
-use super::discovery::requests::Usages;
-use super::discovery::tracker::{JobId, JobInfo};
+use super::discovery::tracker::JobId;
 use super::metrics;
+use super::usage::requests::Usages;
+use super::usage::total::UsageTotal;
 use crate::lock::Gate;
 use crate::metric::{Indom, Instance, MetricId, Values};
 use crate::os::stopwatch::Stopwatch;
@@ -36,12 +38,14 @@ use crate::source::gpu::Gpu;
 use crate::source::gpu::for_jobs::PROCESS_MEMORY;
 use crate::source::perf::Perf;
 use crate::source::{Fetch, Source, State, between_fetches};
+use crate::text::first_few_of;
+pub use accounts::JobChange;
 use accounts::{Accounts, Shares};
-pub use ended::JobEnd;
+pub use ended::{EndedRun, JobEnd};
 use exact::ExactCounters;
 use inputs::{CpuInputs, GPU_INPUTS, Input};
-pub use job::USAGE_METRICS;
 use job::{JobClocks, describe_usage};
+pub use job::{Progress, USAGE_METRICS};
 
 /// For how long the worker reads the CPU inputs before it lets a waiting fetch in. It normally has
 /// them all by then, so that a job's counts and times begin and end at one reading.
@@ -56,7 +60,7 @@ pub enum Changed {
     DuringStall,
 }
 
-/// What the worker, a fetch and a hand-over share. Only the worker calls the `set_` methods.
+/// What the worker, a fetch and a hand-over share. Only the worker calls the methods that change it.
 pub struct Accounting {
     perf: Arc<Perf>,
     gate: Gate,
@@ -69,9 +73,9 @@ pub struct Accounting {
 }
 
 impl Accounting {
-    pub fn new(perf: Arc<Perf>, gpu: Arc<Gpu>, gate: Gate) -> Self {
+    pub fn new(perf: Arc<Perf>, gpu: Arc<Gpu>, gate: Gate, boot: Option<Arc<str>>) -> Self {
         Self {
-            accounts: Mutex::new(Accounts::new(perf.clone(), gpu)),
+            accounts: Mutex::new(Accounts::new(perf.clone(), gpu, boot)),
             perf,
             gate,
             exact: Mutex::default(),
@@ -112,13 +116,59 @@ impl Accounting {
         own.next().filter(|_| own.next().is_none()).map(|info| info.scheduler_id.clone())
     }
 
-    /// The names of the jobs that lose all their counts by sharing their CPUs.
-    pub fn jobs_without_counts(&self) -> Vec<String> {
+    /// The first few names of the jobs that have no counts for want of CPUs of their own, if any.
+    pub fn jobs_without_counts(&self, most: usize) -> Option<String> {
         let is_counting =
             !matches!(self.perf.health().state, State::Off | State::Absent | State::Failed);
+        let names = &self.accounts.lock().sharing.without_own_cpus;
+        (is_counting && !names.is_empty()).then(|| first_few_of(names.iter(), most))
+    }
+
+    /// The kernel's id of this boot.
+    pub fn boot(&self) -> Option<Arc<str>> {
+        self.accounts.lock().boot.clone()
+    }
+
+    /// Serves runs that ended under an earlier agent.
+    pub fn restore_ended(&self, runs: Vec<Arc<EndedRun>>) {
+        self.accounts.lock().ended.restore(runs);
+    }
+
+    pub fn ended_runs(&self) -> Vec<Arc<EndedRun>> {
+        self.accounts.lock().ended.all()
+    }
+
+    /// The runs that have ended since the last call, and how many are kept in all.
+    pub fn take_new_ended(&self) -> (Vec<Arc<EndedRun>>, usize) {
+        self.accounts.lock().ended.take_new()
+    }
+
+    /// When the last of the ended runs will no longer be kept.
+    pub fn last_expiry(&self) -> Option<Instant> {
+        self.accounts.lock().ended.last_expiry()
+    }
+
+    /// A running job's totals, and the run that it would be if it ended unseen.
+    pub fn progress_of(&self, id: JobId, usage: UsageTotal) -> Option<(Progress, Arc<EndedRun>)> {
         let accounts = self.accounts.lock();
-        let sharing = accounts.jobs.values().filter(|job| is_counting && job.shares_all_cpus());
-        sharing.map(|job| job.info.instance_name.clone()).collect()
+        let (job, clocks) = (accounts.jobs.get(&id)?, self.clocks());
+        let if_gone = EndedRun::without_end(job, &usage, &clocks, &accounts.cpu_inputs);
+        Some((job.progress(&clocks), Arc::new(if_gone)))
+    }
+
+    /// Charges all that has been counted, and gives the ending jobs their final totals.
+    pub fn charge_up_to_now(&self) {
+        self.perf.expire_readings();
+        let exclusion = &mut between_fetches();
+        self.for_each_cpu_input(exclusion, |accounts, input, fetch| {
+            accounts.charge(input, &self.read_exact(input, fetch));
+            if !accounts.jobs.is_empty() {
+                accounts.charge_cpus(input, fetch);
+            }
+        });
+        let mut accounts = self.accounts.lock();
+        accounts.charge_gpus();
+        accounts.finish(|_| true);
     }
 
     /// The clocks as they stand now. Call it with `accounts` locked, so that no job's stopwatch can
@@ -194,10 +244,7 @@ impl Accounting {
     /// Runs the jobs' own counters if the gate is open, and their lock time if it is not.
     pub fn follow_gate(&self) {
         let mut locked = self.locked.lock();
-        match self.gate.is_open() {
-            true => _ = locked.stop(Instant::now()),
-            false => locked.start(Instant::now()),
-        }
+        locked.set_running(!self.gate.is_open(), Instant::now());
         drop(locked);
         self.exact.lock().values_mut().for_each(|counters| counters.follow(&self.gate));
     }
@@ -219,20 +266,20 @@ impl Accounting {
         ended.expire(Instant::now());
     }
 
-    /// Makes `present` the running jobs, and charges each device up to its change of owner.
+    /// Enters jobs' changes, and charges each device up to its change of owner.
     ///
     /// A job that has ended and has held a GPU gets its final totals only in [`Self::set_gpus`],
     /// after a last reading of the GPUs.
-    pub fn set_jobs(
-        &self,
-        present: BTreeMap<JobId, JobInfo>,
-        ends: &BTreeMap<JobId, JobEnd>,
-        changed: Changed,
-    ) {
-        let is_exact = |id: &JobId| present.get(id).is_some_and(|info| info.is_exact);
+    pub fn change_jobs(&self, changes: Vec<JobChange>, changed: Changed) {
+        let not_exact = changes.iter().filter_map(|change| match change {
+            JobChange::Updated(_, info, _) if info.is_exact => None,
+            JobChange::Updated(id, ..) | JobChange::Ended(id, ..) | JobChange::Forgotten(id) => {
+                Some(id)
+            }
+        });
         let exclusion = between_fetches();
         let mut unneeded: Vec<_> =
-            self.exact.lock().extract_if(.., |id, _| !is_exact(id)).collect();
+            not_exact.filter_map(|id| self.exact.lock().remove_entry(id)).collect();
         drop(exclusion);
         // All are switched off before any is read, since a hand-over waits for their permits.
         unneeded.iter_mut().for_each(|(_, counters)| counters.switch_off());
@@ -244,9 +291,9 @@ impl Accounting {
         let mut exclusion = between_fetches();
         let mut accounts = self.accounts.lock();
         let clocks = self.clocks();
-        accounts.set_jobs(present, ends, clocks);
+        changes.into_iter().for_each(|change| accounts.change(change, clocks));
         self.label_revision.store(accounts.label_revision, Ordering::Relaxed);
-        let needs_reading = accounts.assign_cpus(&sockets, clocks.now);
+        let needs_reading = accounts.assign_cpus(sockets, clocks.now);
         if changed == Changed::DuringStall {
             accounts.cpus.drop_split_steps();
             accounts.sockets.drop_split_steps();

@@ -1,21 +1,21 @@
-//! Finds the directories that the patterns match, and which of them make one job.
+//! Finds the directories that the patterns match.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::ffi::OsString;
 use std::fs::{self, Metadata};
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use super::watch::{self, CgroupWatches};
+use serde::{Deserialize, Serialize};
+
+use super::watch::{CgroupWatches, Interest, PatternTail};
 use crate::os::sysroot::Sysroot;
-use crate::source::jobs::settings::{Glob, GlobLevel};
+use crate::source::jobs::settings::{Glob, GlobLevel, SLURM_V1_USERS};
 
 /// The most directory entries that one scan reads, whatever a user makes in a delegated cgroup.
 const MAX_ENTRIES: usize = 200_000;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct CgroupId {
     /// The device tells apart the hierarchies of cgroup v1.
     pub device: u64,
@@ -32,11 +32,13 @@ impl CgroupId {
     }
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct CgroupDir {
     pub path: PathBuf,
     pub identity: CgroupId,
     pub owner: u32,
+    /// The place of the pattern that matched it, in the list of patterns.
+    pub rank: usize,
 }
 
 impl CgroupDir {
@@ -51,10 +53,11 @@ impl CgroupDir {
 }
 
 /// One job: under cgroup v1 it has a directory of the same name in each of several hierarchies.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct JobCgroups {
     pub name: String,
-    /// The job's directories, in the order of the patterns. There is at least one.
+    /// The job's directories, in the order of the patterns. A job that the prolog has announced has
+    /// none while it has no step on this node.
     pub directories: Vec<CgroupDir>,
 }
 
@@ -62,55 +65,42 @@ pub struct CgroupScan<'a> {
     sysroot: &'a Sysroot,
     watches: &'a mut CgroupWatches,
     entries_left: usize,
+    pub found: Vec<CgroupDir>,
     /// Why jobs may be missing from the result.
     pub error: Option<String>,
     /// The scan failed for want of resources, and not because of the directories. So the jobs that
     /// were known before it are kept.
     pub is_inconclusive: bool,
+    /// A directory exists in which the scheduler makes its jobs' cgroups.
+    pub has_found_scheduler: bool,
 }
 
 impl<'a> CgroupScan<'a> {
     pub fn new(sysroot: &'a Sysroot, watches: &'a mut CgroupWatches) -> Self {
-        Self { sysroot, watches, entries_left: MAX_ENTRIES, error: None, is_inconclusive: false }
-    }
-
-    pub fn jobs(&mut self, globs: &[Glob]) -> Vec<JobCgroups> {
-        let directories: Vec<_> = globs.iter().flat_map(|glob| self.directories(glob)).collect();
-        let paths: BTreeSet<_> =
-            directories.iter().map(|directory| directory.path.clone()).collect();
-        let mut seen = BTreeSet::new();
-        let mut by_name: BTreeMap<OsString, Vec<JobCgroups>> = BTreeMap::new();
-        for directory in directories {
-            // A cgroup's counts include its children's, so a job within a job would count twice.
-            let is_nested = directory.path.ancestors().skip(1).any(|above| paths.contains(above));
-            if is_nested || !seen.insert(directory.identity) {
-                continue;
-            }
-            let name = directory.path.file_name().unwrap_or_default().to_owned();
-            let text = name.to_string_lossy().into_owned();
-            let same_named = by_name.entry(name).or_default();
-            let is_elsewhere = |job: &&mut JobCgroups| {
-                job.directories
-                    .iter()
-                    .all(|other| other.identity.device != directory.identity.device)
-            };
-            match same_named.iter_mut().find(is_elsewhere) {
-                Some(job) => job.directories.push(directory),
-                None => same_named.push(JobCgroups { name: text, directories: vec![directory] }),
-            }
+        Self {
+            sysroot,
+            watches,
+            entries_left: MAX_ENTRIES,
+            found: Vec::new(),
+            error: None,
+            is_inconclusive: false,
+            has_found_scheduler: false,
         }
-        by_name.into_values().flatten().collect()
     }
 
-    /// The directories that match a pattern. Also watches every directory in which one could come
-    /// or go.
-    pub fn directories(&mut self, glob: &Glob) -> Vec<CgroupDir> {
-        let mut found = Vec::new();
-        self.descend(self.sysroot.join("/"), &glob.0, &mut found);
-        found
+    /// Finds the directories that match. Also watches every directory in which one could come or go.
+    pub fn all(&mut self, globs: &[Glob]) {
+        for (rank, glob) in globs.iter().enumerate() {
+            self.descend(self.sysroot.join("/"), &glob.0, rank);
+        }
     }
 
-    fn descend(&mut self, path: PathBuf, levels: &[GlobLevel], found: &mut Vec<CgroupDir>) {
+    /// As [`Self::all`], for one directory and what lies below it.
+    pub fn below(&mut self, directory: &Path, tail: &PatternTail) {
+        self.descend(directory.to_owned(), &tail.levels, tail.rank);
+    }
+
+    fn descend(&mut self, path: PathBuf, levels: &[GlobLevel], rank: usize) {
         let metadata = match fs::metadata(&path) {
             Ok(metadata) if metadata.is_dir() => metadata,
             Ok(_) => return,
@@ -121,24 +111,28 @@ impl<'a> CgroupScan<'a> {
         };
         let Some((level, below)) = levels.split_first() else {
             let identity = CgroupId::of(&metadata);
-            found.push(CgroupDir { path, identity, owner: metadata.uid() });
+            self.found.push(CgroupDir { path, identity, owner: metadata.uid(), rank });
             return;
         };
+        // Under cgroup v1, Slurm removes a user's directory along with the user's last job.
+        self.has_found_scheduler |= below.is_empty()
+            || matches!(level, GlobLevel::Matching(pattern) if pattern.as_str() == SLURM_V1_USERS);
         // Only the parent is told of a cgroup's removal, so each watched directory's parent is
         // watched too. Directories further up may be busy, and are left alone.
         let is_far_above = matches!(levels, [GlobLevel::Named(child), GlobLevel::Named(grandchild), ..]
             if path.join(child).join(grandchild).is_dir());
         if !is_far_above {
-            self.watches.add(&path, watch::ENTRIES, Some(level));
+            let tail = PatternTail { rank, levels: levels.to_vec() };
+            self.watches.add(&path, Interest::Pattern(tail));
         }
         match level {
             GlobLevel::Named(name) => {
-                self.descend(self.sysroot.confine(&path.join(name)), below, found);
+                self.descend(self.sysroot.confine(&path.join(name)), below, rank);
             }
             GlobLevel::Matching(_) => match self.list(&path, level) {
                 Ok(children) => {
                     for child in children {
-                        self.descend(child, below, found);
+                        self.descend(child, below, rank);
                     }
                 }
                 Err(error) => self.record_error(&path, &error),
@@ -173,42 +167,29 @@ impl<'a> CgroupScan<'a> {
 
 #[cfg(test)]
 mod tests {
+    use super::super::watch::WatchGroup;
     use super::*;
     use crate::os::inotify::WatchDenials;
-
-    fn names(sysroot: &Sysroot, watches: &mut CgroupWatches, globs: &[&str]) -> Vec<String> {
-        let globs: Vec<_> = globs.iter().map(|g| Glob::try_from(g.to_string()).unwrap()).collect();
-        watches.begin();
-        let jobs = CgroupScan::new(sysroot, watches).jobs(&globs);
-        watches.end();
-        jobs.into_iter().map(|job| job.name).collect()
-    }
-
-    #[test]
-    fn a_directory_is_one_job_however_often_it_matches() {
-        let root = tempfile::tempdir().unwrap();
-        for directory in ["a/job_1/job_inner", "a/other", "b/job_1"] {
-            fs::create_dir_all(root.path().join(directory)).unwrap();
-        }
-        fs::write(root.path().join("a/job_file"), "").unwrap();
-        let globs = ["/*/job_*", "/a/job_1", "/*/*/job_*"];
-        let found = names(&Sysroot::new(root.path()), &mut CgroupWatches::default(), &globs);
-        assert_eq!(found, ["job_1", "job_1"]);
-    }
 
     #[test]
     fn watches_move_down_as_directories_appear_and_ignore_other_names() {
         let root = tempfile::tempdir().unwrap();
         let (sysroot, mut watches) =
             (Sysroot::new(root.path()), CgroupWatches::new(WatchDenials::new("jobs")));
-        for (made, matters) in [("x", false), ("a", true), ("a/b", true), ("a/b/x", false)] {
-            assert!(names(&sysroot, &mut watches, &["/a/b/job_*"]).is_empty());
-            watches.take_changes();
+        let globs = [Glob::try_from("/a/b/job_*".to_owned()).unwrap()];
+        watches.start_over();
+        let mut changes_from = |made| {
+            watches.renew(WatchGroup::Scan);
+            CgroupScan::new(&sysroot, &mut watches).all(&globs);
+            watches.prune();
             fs::create_dir(root.path().join(made)).unwrap();
-            assert_eq!(watches.take_changes(), matters, "{made}");
+            watches.take_changes()
+        };
+        for (made, matters) in [("x", false), ("a", true), ("a/b", true), ("a/b/x", false)] {
+            assert_eq!(changes_from(made).any(), matters, "{made}");
         }
-        fs::create_dir(root.path().join("a/b/job_1")).unwrap();
-        assert!(watches.take_changes());
-        assert_eq!(names(&sysroot, &mut watches, &["/a/b/job_*"]), ["job_1"]);
+        let changes = changes_from("a/b/job_1");
+        let paths = Vec::from_iter(changes.directories.into_iter().map(|changed| changed.path));
+        assert_eq!((paths, changes.needs_scan), (vec![root.path().join("a/b/job_1")], false));
     }
 }

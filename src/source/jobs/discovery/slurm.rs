@@ -6,7 +6,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use super::cgroup::MOUNTS;
-use super::watch::{self, CgroupWatches};
+use super::watch::{CgroupWatches, Interest, WatchGroup};
 use crate::os::rate_limit::RateLimit;
 use crate::os::sysroot::Sysroot;
 use crate::os::trust::is_trusted_user;
@@ -49,15 +49,16 @@ impl SlurmSearch {
 
     /// Searches if that is due, and says whether `globs` has changed.
     pub fn update(&mut self, sysroot: &Sysroot, now: Instant) -> bool {
-        self.has_changed |= self.watches.take_changes();
+        self.has_changed |= self.watches.take_changes().needs_scan;
         let interval = if self.watches.is_complete() { INTERVAL } else { UNWATCHED_INTERVAL };
         let is_due = self.has_changed || self.searched_at.is_none_or(|at| now >= at + interval);
         if !is_due || !self.searches.is_ready(now) {
             return false;
         }
-        self.watches.begin();
+        self.watches.start_over();
+        self.watches.renew(WatchGroup::Scan);
         let globs = search(sysroot, &mut self.watches);
-        self.watches.end();
+        self.watches.prune();
         (self.has_changed, self.searched_at) = (false, Some(now));
         self.searches.spend(now, (now.elapsed() * DUTY).clamp(COSTS.0, COSTS.1));
         globs.is_some_and(|globs| std::mem::replace(&mut self.globs, globs) != self.globs)
@@ -86,7 +87,7 @@ pub fn search(sysroot: &Sysroot, watches: &mut CgroupWatches) -> Option<Vec<Glob
                 jobs.iter().filter(|_| !is_usual).filter_map(|jobs| Glob::below(&top, jobs)),
             );
         } else if may_hold_slurm(&directory, within) {
-            watches.add(&directory, watch::NEW_ENTRIES, None);
+            watches.add(&directory, Interest::NewEntries);
             // A directory with two links has no subdirectory. Checking that saves listing the many
             // files of most cgroups.
             if fs::metadata(&directory).is_ok_and(|metadata| metadata.nlink() == 2) {

@@ -1,267 +1,287 @@
-//! Follows jobs from one scan to the next, and reads what their cgroups say.
+//! The jobs on the node: which directories and records make one job, and when it has ended.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::Instant;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::mapping::GpuAssignment;
-use super::occupancy::Occupancy;
-use super::owner::{self, Ownership};
-use super::scan::{CgroupDir, JobCgroups};
-use super::watch::{self, CgroupWatches};
-use super::{cgroup, start};
+pub use super::job::JobInfo;
+use super::job::task::Answer;
+use super::job::{Announcement, TrackedJob, number_in_name};
+use super::scan::{CgroupDir, CgroupId};
 use crate::ids::{free_id, stable_hash};
-use crate::os::cpulist::CpuList;
-use crate::os::sysroot::Sysroot;
-use crate::os::users::UserNames;
-use crate::slurm::facts::Facts;
+use crate::slurm::record::Record;
+pub use crate::source::jobs::claims::JobId;
 use crate::source::jobs::settings::MAX_JOBS;
 use crate::text::printable;
 
-/// For how long a new job without a process does not claim CPUs that other jobs have. A scheduler
-/// makes a cgroup with all its parent's CPUs, and narrows it a moment later.
-const SETUP_TIME: Duration = Duration::from_millis(300);
-
-/// Stands for one run of a job, within the agent.
-pub type JobId = u32;
-
-/// What the job's cgroup says.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct JobInfo {
-    /// The name of the job's instance, which is unique and has no spaces.
-    pub instance_name: String,
-    /// The instance id. It depends on the name alone, so that a job that is run again gets the
-    /// same: PCP's tools look a name up just once in an archive.
-    pub instance: u32,
-    /// Tells apart the runs of a job that is run again. It stays the same when the agent restarts.
-    pub run: u32,
-    pub start: Option<SystemTime>,
-    pub scheduler_id: Arc<str>,
-    pub cgroup: Arc<str>,
-    pub uid: Option<u32>,
-    pub user: Option<Arc<str>>,
-    pub facts: Facts,
-    /// Whether `facts.gpus` is the prolog's word. Otherwise it is from an environment, which the
-    /// user may have forged.
-    pub are_gpus_trusted: bool,
-    /// The job's CPUs, or `None` if its cpuset cannot be read.
-    pub cpus: Option<CpuList>,
-    /// The job is still being set up, so its cpuset is no claim yet.
-    pub is_being_set_up: bool,
-    /// A dead job has left this cgroup behind, so it is given no CPUs.
-    pub is_abandoned: bool,
-    /// The job has counters of its own, or they are about to be opened.
-    pub is_exact: bool,
-}
-
-pub struct TrackedJob {
-    pub cgroups: JobCgroups,
-    pub info: JobInfo,
-    pub appeared: Instant,
-    ownership: Ownership,
-    occupancy: Occupancy,
-    /// The job has lost its directory in one of cgroup v1's hierarchies.
-    is_ending: bool,
+/// A job that is no longer tracked.
+pub struct Departure {
+    pub id: JobId,
+    pub job: TrackedJob,
+    /// Otherwise the job may be running still, but the config no longer matches it.
+    pub has_ended: bool,
 }
 
 #[derive(Default)]
 pub struct Tracker {
     pub entries: BTreeMap<JobId, TrackedJob>,
-    /// The jobs that have ended and that the accounting has yet to be told of. One that had been
-    /// abandoned comes with the time since when it had no process.
-    pub ended: BTreeMap<JobId, Option<Instant>>,
-    has_scanned: bool,
+    /// Rises when any job comes, goes or changes, or when a process may have moved.
+    pub revision: u64,
+    /// The jobs that have to be inspected, since their directories or records have changed.
+    pub to_inspect: BTreeSet<JobId>,
+    /// The jobs that have to be inspected once, since their tasks have said more of them.
+    pub newly_described: BTreeSet<JobId>,
+    /// The jobs that have gone since this was last emptied.
+    pub departures: Vec<Departure>,
+    /// How many jobs there was no room for since this was last reset.
+    pub refused: usize,
+    /// Whether a whole scan has been made, so that any further job is younger than the agent.
+    pub has_scanned: bool,
+    /// The jobs whose info may differ from the one that was last taken, which is in `taken`.
+    changed: BTreeSet<JobId>,
+    taken: FxHashMap<JobId, JobInfo>,
+    by_path: BTreeMap<PathBuf, (JobId, CgroupDir)>,
+    identities: FxHashSet<CgroupId>,
+    /// The jobs by their cgroups' names, by the numbers in those, and by their records' SLUIDs.
+    by_name: BTreeSet<(Arc<str>, JobId)>,
+    instance_names: FxHashSet<String>,
+    instances: FxHashSet<u32>,
+    last_id: JobId,
 }
 
-fn run_number(job: &JobCgroups) -> u32 {
-    let identity = job.directories[0].identity;
-    let birth = identity.birth.and_then(|birth| birth.duration_since(SystemTime::UNIX_EPOCH).ok());
-    stable_hash(&format!(
-        "{} {} {}",
-        job.name,
-        identity.inode,
-        birth.unwrap_or_default().as_nanos()
-    ))
+/// The names under which a job is looked up: the name itself, and the number in it.
+fn keys(name: &str) -> impl Iterator<Item = Arc<str>> + use<> {
+    [name.into()].into_iter().chain(number_in_name(name).map(|number| number.to_string().into()))
 }
 
 impl Tracker {
-    /// Admits new jobs and drops those that ended. Gives the number that there is no room for.
-    pub fn update(&mut self, found: Vec<JobCgroups>, now: Instant) -> usize {
-        let mut before = std::mem::take(&mut self.entries);
-        let known: FxHashMap<_, _> = (before.iter())
-            .flat_map(|(&id, entry)| {
-                entry.cgroups.directories.iter().map(move |f| (f.identity, id))
-            })
-            .collect();
-        let mut new = Vec::new();
-        for job in found {
-            let ids = job.directories.iter().filter_map(|directory| known.get(&directory.identity));
-            let same =
-                ids.copied().find(|id| before.get(id).is_some_and(|e| e.cgroups.name == job.name));
-            match same.and_then(|id| before.remove_entry(&id)) {
-                Some((id, mut entry)) => {
-                    let is_ending =
-                        entry.is_ending || job.directories.len() < entry.cgroups.directories.len();
-                    if !is_ending {
-                        // The run's number comes from the first directory. Under v1 that may appear
-                        // after another, so the number is worked out again.
-                        entry.info.run = run_number(&job);
-                    }
-                    self.entries.insert(id, TrackedJob { cgroups: job, is_ending, ..entry });
-                }
-                None => new.push(job),
-            }
-        }
-        // A job that was not found has ended only if its directories have gone. Otherwise the
-        // config no longer matches it.
-        before.retain(|_, entry| entry.cgroups.directories.iter().all(CgroupDir::is_gone));
-        self.ended
-            .extend(before.iter().map(|(&id, entry)| (id, entry.occupancy.abandoned_since())));
-        let refused = new.len().saturating_sub(MAX_JOBS - self.entries.len());
-        new.truncate(new.len() - refused);
-        let mut names = self.entries.values().map(|e| e.info.instance_name.clone()).collect();
-        for job in new {
-            self.admit(job, &mut names, now);
-        }
-        self.has_scanned = true;
-        refused
+    /// The jobs that have this name, number or SLUID.
+    pub fn named(&self, key: &str) -> impl Iterator<Item = (JobId, &TrackedJob)> + use<'_> {
+        let key = Arc::<str>::from(key);
+        let ids = self.by_name.range((key.clone(), 0)..=(key, JobId::MAX));
+        ids.filter_map(|(_, id)| Some((*id, self.entries.get(id)?)))
     }
 
-    fn admit(&mut self, found: JobCgroups, taken_names: &mut BTreeSet<String>, now: Instant) {
-        let run = run_number(&found);
-        let id = free_id(run, |id| self.entries.contains_key(&id) || self.ended.contains_key(&id));
+    /// Admits a job that has no cgroup yet, unless there is no room for it.
+    pub fn admit(&mut self, name: &str, now: Instant) -> Option<(JobId, &mut TrackedJob)> {
+        if self.entries.len() >= MAX_JOBS {
+            self.refused += 1;
+            return None;
+        }
         // PCP tells instances apart only up to their first space.
-        let plain = printable(&found.name).replace(' ', "\\x20");
+        let plain = printable(name).replace(' ', "\\x20");
         let (mut instance_name, mut number) = (plain.clone(), 1);
-        while !taken_names.insert(instance_name.clone()) {
+        while !self.instance_names.insert(instance_name.clone()) {
             number += 1;
             instance_name = format!("{plain}#{number}");
         }
-        let scheduler_id = found.name.strip_prefix("job_").unwrap_or(&found.name).into();
-        let instance = free_id(stable_hash(&instance_name), |id| {
-            self.entries.values().any(|entry| entry.info.instance == id)
-        });
-        let info = JobInfo {
-            instance_name,
-            instance,
-            run,
-            scheduler_id,
-            is_being_set_up: true,
-            ..JobInfo::default()
-        };
-        self.entries.insert(
-            id,
-            TrackedJob {
-                cgroups: found,
-                info,
-                appeared: now,
-                ownership: Ownership::default(),
-                occupancy: Occupancy::new(!self.has_scanned),
-                is_ending: false,
-            },
-        );
+        let instance = free_id(stable_hash(&instance_name), |id| self.instances.contains(&id));
+        self.instances.insert(instance);
+        let id = free_id(self.last_id + 1, |id| self.entries.contains_key(&id));
+        self.last_id = id & i32::MAX as JobId;
+        self.by_name.extend(keys(name).map(|key| (key, id)));
+        self.to_inspect.insert(id);
+        let mut job = TrackedJob::new(name, instance_name, instance, now);
+        job.is_older_than_agent = !self.has_scanned;
+        Some((id, self.entries.entry(id).or_insert(job)))
     }
 
-    /// Reads each job's cpuset and owner, and whether it has a process. Gives the first problem.
-    pub fn inspect(
+    /// Whether a cgroup of this name would be that of a job which is tracked.
+    pub fn is_known(&self, name: &str) -> bool {
+        keys(name).any(|key| self.named(&key).next().is_some())
+    }
+
+    /// Edits a job, whose number or SLUID may thereby become known.
+    fn edit(&mut self, id: JobId, edit: impl FnOnce(&mut TrackedJob)) {
+        let Some(job) = self.entries.get_mut(&id) else { return };
+        all_keys(job).for_each(|key| _ = self.by_name.remove(&(key, id)));
+        edit(job);
+        self.by_name.extend(all_keys(job).map(|key| (key, id)));
+    }
+
+    pub fn take_answer(&mut self, answer: Answer) {
+        let id = answer.job;
+        let has_new_number = self.entries.get(&id).is_some_and(|job| job.number < answer.number);
+        let is_news = has_new_number || answer.task.is_some();
+        self.edit(id, |job| job.take_answer(answer));
+        self.newly_described.extend(is_news.then_some(id));
+    }
+
+    pub fn remove(&mut self, id: JobId, has_ended: bool) {
+        let Some(job) = self.entries.remove(&id) else { return };
+        for key in all_keys(&job) {
+            self.by_name.remove(&(key, id));
+        }
+        self.instance_names.remove(&job.info.instance_name);
+        self.instances.remove(&job.info.instance);
+        self.taken.remove(&id);
+        self.revision += 1;
+        self.departures.push(Departure { id, job, has_ended });
+    }
+
+    /// Takes what a scan has found at or below some places, or with `None` everywhere.
+    pub fn take_directories(
         &mut self,
-        sysroot: &Sysroot,
-        watches: &mut CgroupWatches,
+        places: Option<&[&Path]>,
+        mut found: Vec<CgroupDir>,
         now: Instant,
-    ) -> Option<String> {
-        let mut problem = None;
-        for entry in self.entries.values_mut() {
-            problem = problem.or(entry.inspect(sysroot, watches, now).err());
-        }
-        self.release_abandoned(now);
-        let mut claims: FxHashMap<u32, u32> = FxHashMap::default();
-        let cpus = |entry: &TrackedJob| entry.info.cpus.clone().unwrap_or_default();
-        for entry in self.entries.values() {
-            cpus(entry).iter().for_each(|cpu| *claims.entry(cpu).or_default() += 1);
-        }
-        for entry in self.entries.values_mut().filter(|entry| entry.info.is_being_set_up) {
-            let cpus = cpus(entry);
-            entry.info.is_being_set_up = now < entry.appeared + SETUP_TIME
-                && (cpus.is_empty() || cpus.iter().any(|cpu| claims[&cpu] > 1))
-                && owner::users_processes(&entry.cgroups, sysroot).next().is_none();
-        }
-        problem
-    }
-
-    fn release_abandoned(&mut self, now: Instant) {
-        let with_processes = self.entries.values().filter(|entry| entry.occupancy.has_process());
-        let in_use: FxHashSet<u32> =
-            with_processes.flat_map(|entry| &entry.info.cpus).flat_map(CpuList::iter).collect();
-        for TrackedJob { info, occupancy, .. } in self.entries.values_mut() {
-            let mut cpus = info.cpus.iter().flat_map(CpuList::iter);
-            let is_contested = !occupancy.has_process() && cpus.any(|cpu| in_use.contains(&cpu));
-            drop(cpus);
-            occupancy.judge(is_contested, now);
-            info.is_abandoned = occupancy.abandoned_since().is_some();
-            if info.is_abandoned {
-                info.cpus = Some(CpuList::default());
+    ) {
+        let present = FxHashSet::from_iter(found.iter().map(|new| (&new.path, new.identity)));
+        for &place in places.unwrap_or(&[Path::new("")]) {
+            let below = self.by_path.range(place.to_owned()..);
+            let known = below.take_while(|(path, _)| path.starts_with(place)).map(|(_, own)| own);
+            let missing = known.filter(|(_, old)| !present.contains(&(&old.path, old.identity)));
+            for (id, old) in Vec::from_iter(missing.cloned()) {
+                // A directory that a whole scan misses, although it is there, has left the config.
+                let is_gone = old.is_gone();
+                if is_gone || places.is_none() {
+                    self.remove_directory(id, &old, is_gone);
+                }
             }
         }
+        // An outer directory comes first, so that one inside it is known to be no job.
+        found.retain(|directory| !self.identities.contains(&directory.identity));
+        found.sort_by(|a, b| (&a.path, a.rank).cmp(&(&b.path, b.rank)));
+        found.into_iter().for_each(|directory| self.add_directory(directory, now));
     }
 
-    pub fn name_users(&mut self, names: &mut UserNames) {
-        let uids: BTreeSet<_> = self.entries.values().filter_map(|entry| entry.info.uid).collect();
-        names.retain(|uid| uids.contains(&uid));
-        for TrackedJob { info, .. } in self.entries.values_mut() {
-            info.user = info.uid.and_then(|uid| names.get(uid));
+    fn remove_directory(&mut self, id: JobId, directory: &CgroupDir, is_gone: bool) {
+        self.by_path.remove(&directory.path);
+        self.identities.remove(&directory.identity);
+        let Some(job) = self.entries.get_mut(&id) else { return };
+        job.remove_directory(&directory.path);
+        self.to_inspect.insert(id);
+        if !job.has_cgroup() && (job.announcement == Announcement::None || !is_gone) {
+            self.remove(id, is_gone);
         }
     }
 
-    pub fn infos(&self) -> BTreeMap<JobId, JobInfo> {
-        self.entries.iter().map(|(&id, entry)| (id, entry.info.clone())).collect()
+    /// Whether a path is a job's cgroup, or lies inside one.
+    pub fn covers(&self, path: &Path) -> bool {
+        path.ancestors().any(|above| self.by_path.contains_key(above))
+    }
+
+    fn add_directory(&mut self, directory: CgroupDir, now: Instant) {
+        // A cgroup's counts include its children's, so a job within a job would count twice.
+        if self.identities.contains(&directory.identity) || self.covers(&directory.path) {
+            return;
+        }
+        let name = directory.path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+        let candidates = || keys(&name).flat_map(|key| self.named(&key));
+        let listed = candidates().find(|(_, job)| job.announcement == Announcement::Mapping);
+        let belongs = |job: &TrackedJob| match &job.cgroups.directories[..] {
+            [] => job.announcement == Announcement::Record,
+            others => {
+                let is_elsewhere =
+                    |other: &CgroupDir| other.identity.device != directory.identity.device;
+                others.iter().all(is_elsewhere) && others[0].path.ends_with(&name)
+            }
+        };
+        let known = candidates().find(|(_, job)| belongs(job)).map(|(id, _)| id);
+        if let Some((id, _)) = listed {
+            self.remove(id, true);
+        }
+        let Some(id) = known.or_else(|| Some(self.admit(&name, now)?.0)) else { return };
+        self.identities.insert(directory.identity);
+        self.by_path.insert(directory.path.clone(), (id, directory.clone()));
+        self.to_inspect.insert(id);
+        if let Some(job) = self.entries.get_mut(&id) {
+            job.add_directory(directory, !self.has_scanned, now);
+        }
+    }
+
+    /// Takes the prolog's record of a job, or `None` if there is none.
+    pub fn take_record(&mut self, number: u32, record: Option<Record>, now: Instant) {
+        let sluid = record.as_ref().and_then(|record| record.facts.sluid.clone());
+        let keys = [number.to_string().into()].into_iter().chain(sluid);
+        let mut known = keys.flat_map(|key: Arc<str>| self.named(&key)).map(|(id, _)| id).next();
+        if let Some((id, job)) = known.and_then(|id| Some((id, self.entries.get_mut(&id)?))) {
+            let written = |record: &Option<Record>| record.as_ref().map(|record| record.written);
+            let is_over = match job.announcement {
+                Announcement::None => false,
+                Announcement::Record => written(&job.record) != written(&record),
+                Announcement::Mapping => record.is_some(),
+            };
+            if is_over {
+                job.announcement = Announcement::None;
+                self.to_inspect.insert(id);
+                if !job.has_cgroup() {
+                    self.remove(id, true);
+                    known = None;
+                }
+            }
+        }
+        let Some(record) = record else { return };
+        let name = format!("job_{number}");
+        let Some(id) = known.or_else(|| Some(self.admit(&name, now)?.0)) else { return };
+        let is_same = |job: &TrackedJob| {
+            job.announcement == Announcement::Record && job.record.as_ref() == Some(&record)
+        };
+        if !self.entries.get(&id).is_some_and(is_same) {
+            self.edit(id, |job| job.set_record(number, record));
+            self.to_inspect.insert(id);
+        }
+    }
+
+    /// Says that a job's info may have been edited.
+    pub fn note_change(&mut self, id: JobId) {
+        self.changed.insert(id);
+    }
+
+    /// The jobs whose info may have been edited since [`Self::take_infos`].
+    pub fn changed(&self) -> Vec<JobId> {
+        self.changed.iter().copied().filter(|id| self.entries.contains_key(id)).collect()
+    }
+
+    /// The infos that are new or have changed since the last call.
+    pub fn take_infos(&mut self) -> Vec<(JobId, JobInfo)> {
+        let mut infos = Vec::new();
+        for id in std::mem::take(&mut self.changed) {
+            if let Some(TrackedJob { info, is_inspected: true, .. }) = self.entries.get(&id)
+                && self.taken.get(&id) != Some(info)
+            {
+                self.taken.insert(id, info.clone());
+                infos.push((id, info.clone()));
+            }
+        }
+        self.revision += u64::from(!infos.is_empty());
+        infos
     }
 }
 
-impl TrackedJob {
-    /// Whether a GPU's file in the mapping directory lists this job, by its id or its cgroup's
-    /// name.
-    pub fn is_named_in(&self, assignment: &GpuAssignment) -> bool {
-        assignment.lists(&self.info.scheduler_id) || assignment.lists(&self.cgroups.name)
-    }
+/// A job's [`keys`], and its number and SLUID as far as the prolog or slurmstepd has given them.
+fn all_keys(job: &TrackedJob) -> impl Iterator<Item = Arc<str>> + use<> {
+    let sluid = job.record.as_ref().and_then(|record| record.facts.sluid.clone());
+    keys(&job.cgroups.name).chain(job.number.map(|number| number.to_string().into())).chain(sluid)
+}
 
-    /// Whether a directory has gone since the scan, so that another scan is on its way.
-    pub fn has_changed_directories(&self) -> bool {
-        !self.cgroups.directories.iter().all(|directory| directory.path.exists())
-    }
+#[cfg(test)]
+mod tests {
+    use std::fs;
 
-    fn inspect(
-        &mut self,
-        sysroot: &Sysroot,
-        watches: &mut CgroupWatches,
-        now: Instant,
-    ) -> Result<(), String> {
-        for directory in &self.cgroups.directories {
-            watches.add(&directory.path, watch::ENTRIES | watch::WRITES, None);
+    use super::super::scan::CgroupScan;
+    use super::super::watch::CgroupWatches;
+    use super::*;
+    use crate::os::sysroot::Sysroot;
+    use crate::source::jobs::settings::Glob;
+
+    #[test]
+    fn a_directory_is_one_job_however_often_it_matches() {
+        let root = tempfile::tempdir().unwrap();
+        for directory in ["a/job_1/job_inner", "a/other", "b/job_1"] {
+            fs::create_dir_all(root.path().join(directory)).unwrap();
         }
-        let path = &self.cgroups.directories[0].path;
-        let within = path.strip_prefix(sysroot.join("/")).unwrap_or(path);
-        self.info.cgroup = format!("/{}", within.display()).into();
-        let is_older_than_agent = self.occupancy.has_started();
-        self.info
-            .start
-            .get_or_insert_with(|| start::of_job(&self.cgroups, sysroot, is_older_than_agent));
-        self.info.uid = self.ownership.update(&self.cgroups, sysroot, now).or(self.info.uid);
-        self.occupancy.read(&self.cgroups, now);
-        let cpus = cgroup::cpus(&self.cgroups, sysroot, watches);
-        // A job whose cpuset has just gone would seem to inherit its parent's CPUs.
-        if self.has_changed_directories() {
-            return Ok(());
-        } else if self.is_ending {
-            if !self.occupancy.has_process() {
-                self.info.cpus = Some(CpuList::default());
-            }
-            return Ok(());
-        }
-        let problem =
-            |error| format!("the cpuset of {} cannot be read: {error}", self.cgroups.name);
-        self.info.cpus = Some(cpus.map_err(problem)?);
-        Ok(())
+        fs::write(root.path().join("a/job_file"), "").unwrap();
+        let globs = ["/*/*/job_*", "/*/job_*", "/a/job_1"];
+        let (sysroot, mut watches) = (Sysroot::new(root.path()), CgroupWatches::default());
+        let mut scan = CgroupScan::new(&sysroot, &mut watches);
+        scan.all(&globs.map(|glob| Glob::try_from(glob.to_owned()).unwrap()));
+        let mut tracker = Tracker::default();
+        tracker.take_directories(None, scan.found, Instant::now());
+        let names = Vec::from_iter(tracker.entries.values().map(|job| &job.info.instance_name));
+        assert_eq!(names, ["job_1", "job_1#2"]);
     }
 }

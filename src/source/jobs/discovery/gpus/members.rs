@@ -69,7 +69,9 @@ impl ProcessJobs {
                 return;
             }
             let directories = &entry.cgroups.directories;
-            let Some(first) = directories.first().filter(|_| self.searched.insert(job)) else {
+            let Some(first) =
+                directories.first().filter(|_| entry.is_inspected && self.searched.insert(job))
+            else {
                 continue;
             };
             // `/proc/PID/cgroup` does not tell where a hierarchy is mounted, unless it is as usual.
@@ -77,10 +79,7 @@ impl ProcessJobs {
             let mut members: Option<FxHashSet<u32>> = None;
             let list = || cgroup::processes(&entry.cgroups).map(|(pid, _)| pid).collect();
             let is_member = |process: &mut &mut GpuProcess| match &process.memberships {
-                Some(text) if is_usual => {
-                    text.contains(&*entry.cgroups.name)
-                        && cgroup::holds_process(&entry.info.cgroup, text)
-                }
+                Some(text) if is_usual => cgroup::holds_process(&entry.info.cgroup, text),
                 _ => members.get_or_insert_with(list).contains(&process.pid),
             };
             sought.extract_if(.., is_member).for_each(|process| process.job = Some(job));

@@ -52,6 +52,8 @@ pub struct GpuUsers {
     /// The jobs that are said to have been given GPUs, each with the positions of the mapping's
     /// files that list it. It is `None` once the jobs or the mapping have changed.
     grantees: Option<BTreeMap<JobId, Vec<usize>>>,
+    /// The tracker's revision when `grantees` was last found.
+    revision: u64,
     /// What was last found wrong with the jobs' grants.
     remarks: Vec<String>,
 }
@@ -59,7 +61,7 @@ pub struct GpuUsers {
 impl GpuUsers {
     pub fn new(gpu: Arc<Gpu>) -> Self {
         let (process_jobs, mapping, grantees, remarks) = Default::default();
-        Self { gpu, process_jobs, mapping, grantees, remarks }
+        Self { gpu, process_jobs, mapping, grantees, revision: 0, remarks }
     }
 
     pub fn set_mapping(&mut self, mapping: Mapping) {
@@ -79,6 +81,9 @@ impl GpuUsers {
         self.remarks.clear();
         if !matches!(self.gpu.health().state, State::Ok | State::Degraded | State::Released) {
             return None;
+        }
+        if std::mem::replace(&mut self.revision, tracker.revision) != tracker.revision {
+            self.grantees = None;
         }
         let (node, processes) = (NodeGpus::of(&self.gpu), self.gpu.instances(PROCESSES));
         self.process_jobs.update(&processes, tracker, self.grantees.is_none());

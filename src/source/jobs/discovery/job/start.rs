@@ -7,9 +7,9 @@ use nix::time::ClockId;
 use nix::unistd::{SysconfVar, sysconf};
 
 use super::owner::users_processes;
-use super::scan::JobCgroups;
 use crate::os::process::parse_stat;
 use crate::os::sysroot::Sysroot;
+use crate::source::jobs::discovery::scan::JobCgroups;
 
 /// How much older than its cgroup a job's first process may be, since a launcher is moved in after
 /// it has started.

@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use super::cgroup;
-use super::scan::JobCgroups;
+use crate::source::jobs::discovery::cgroup;
+use crate::source::jobs::discovery::scan::JobCgroups;
 use crate::text::read_file;
 
 /// How long a new job may be without its first process, while another job runs on its CPUs.
@@ -54,6 +54,12 @@ impl Occupancy {
                 || is_contested && (self.has_started || now >= since + CONTESTED_WAIT)
                 || self.is_cgroup && now >= since + LONGEST_WAIT
         });
+    }
+
+    /// When [`Self::judge`] may next decide otherwise, although nothing has changed.
+    pub fn deadline(&self, now: Instant) -> Option<Instant> {
+        let since = self.empty_since.filter(|_| !self.is_abandoned)?;
+        [CONTESTED_WAIT, LONGEST_WAIT].into_iter().map(|wait| since + wait).find(|&end| end > now)
     }
 
     pub fn abandoned_since(&self) -> Option<Instant> {

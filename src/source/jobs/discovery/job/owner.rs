@@ -3,10 +3,10 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use super::cgroup;
-use super::scan::JobCgroups;
 use crate::os::process::{status_field, status_number};
 use crate::os::sysroot::Sysroot;
+use crate::source::jobs::discovery::cgroup;
+use crate::source::jobs::discovery::scan::JobCgroups;
 
 /// The most processes of a job that are looked at. If all of these are root's, so is the job.
 const MAX_PROCESSES: usize = 256;
@@ -15,32 +15,53 @@ const LAUNCH_TIME: Duration = Duration::from_millis(300);
 /// The longest that another user's helper is expected to run in a job, as when it cleans up.
 const HELPER_TIME: Duration = Duration::from_secs(5);
 
-/// The owner by Slurm's v1 layout, or the user to whom the cgroup is delegated.
+/// The owner by Slurm's v1 layout. The first `uid_N` from the top counts, since a user may be able
+/// to name the directories further down.
+pub fn by_path(cgroup: &Path) -> Option<u32> {
+    cgroup.parent()?.iter().find_map(|name| name.to_str()?.strip_prefix("uid_")?.parse().ok())
+}
+
+/// The owner by the cgroup's path, or the user to whom the cgroup is delegated.
 fn by_cgroup(job: &JobCgroups) -> Option<u32> {
-    let in_path = |path: &Path| {
-        // The first `uid_N` from the top counts, since a user may be able to name the directories
-        // further down.
-        path.parent()?.iter().find_map(|name| name.to_str()?.strip_prefix("uid_")?.parse().ok())
-    };
-    let named = job.directories.iter().find_map(|directory| in_path(&directory.path));
+    let named = job.directories.iter().find_map(|directory| by_path(&directory.path));
     named.or_else(|| job.directories.iter().map(|directory| directory.owner).find(|&uid| uid != 0))
 }
 
 pub struct JobProcess {
     pub pid: u32,
     pub uid: u32,
+    pub role: Role,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Role {
+    BatchScript,
+    Task,
+    /// The process has slurmstepd's name, which anybody can take.
+    Slurmstepd,
+    /// The process is root's, and only keeps the job's cgroup in being.
+    Placeholder,
+}
+
+/// The job's first processes.
+pub fn processes(job: &JobCgroups, sysroot: &Sysroot) -> impl Iterator<Item = JobProcess> {
+    cgroup::processes(job).take(MAX_PROCESSES).filter_map(|(pid, directory)| {
+        let status = sysroot.read(format!("/proc/{pid}/status"))?;
+        let uid = status_number(&status, "Uid")?;
+        let is_in = |step: &str| directory.iter().any(|name| name == step);
+        let role = match status_field(&status, "Name")? {
+            "slurmstepd" => Role::Slurmstepd,
+            _ if uid == 0 && is_in("step_extern") => Role::Placeholder,
+            _ if is_in("step_batch") => Role::BatchScript,
+            _ => Role::Task,
+        };
+        Some(JobProcess { pid, uid, role })
+    })
 }
 
 /// The job's first processes, without Slurm's own.
 pub fn users_processes(job: &JobCgroups, sysroot: &Sysroot) -> impl Iterator<Item = JobProcess> {
-    cgroup::processes(job).take(MAX_PROCESSES).filter_map(|(pid, directory)| {
-        let status = sysroot.read(format!("/proc/{pid}/status"))?;
-        match (status_field(&status, "Name")?, status_number(&status, "Uid")?) {
-            ("slurmstepd", _) => None,
-            (_, 0) if directory.iter().any(|name| name == "step_extern") => None,
-            (_, uid) => Some(JobProcess { pid, uid }),
-        }
-    })
+    processes(job, sysroot).filter(|process| process.role <= Role::Task)
 }
 
 /// The user of the job's processes: `preferred` if it has any, and root only if there is no other.

@@ -3,16 +3,19 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use super::cgroup::in_hierarchy;
-use super::scan::JobCgroups;
+use serde::{Deserialize, Serialize};
+
 use crate::os::sysroot::Sysroot;
+use crate::source::jobs::discovery::cgroup::in_hierarchy;
+use crate::source::jobs::discovery::scan::JobCgroups;
 use crate::text::read_file;
 
 /// A memory limit from here up is no limit. Cgroup v1 has no word for that, and shows the largest
 /// number of whole pages instead.
 const UNLIMITED: u64 = 1 << 62;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct CgroupUsage {
     pub cpu_time: Option<Duration>,
     /// The memory in use, in bytes.
@@ -64,7 +67,7 @@ impl UsageFiles {
     pub fn locate(&mut self, job: &JobCgroups, sysroot: &Sysroot) {
         let directories = |controller| {
             let own = job.directories.iter().map(|directory| directory.path.clone());
-            let elsewhere = |name| in_hierarchy(&job.directories[0].path, name, sysroot);
+            let elsewhere = |name| in_hierarchy(&job.directories.first()?.path, name, sysroot);
             own.chain([controller, "unified"].into_iter().filter_map(elsewhere))
         };
         self.cpu = self.cpu.take().or_else(|| {

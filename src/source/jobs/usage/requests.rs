@@ -10,8 +10,8 @@ use std::time::Instant;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use rustc_hash::FxHashMap;
 
-use super::tracker::JobId;
-use super::usage::CgroupUsage;
+use super::files::CgroupUsage;
+use crate::source::jobs::claims::JobId;
 
 pub type Usages = FxHashMap<JobId, CgroupUsage>;
 
@@ -60,6 +60,11 @@ impl UsageRequests {
             }
         }
         request.usages.clone()
+    }
+
+    /// Whether a fetch has asked, and [`Self::answer`] has not been called since.
+    pub fn is_open(&self) -> bool {
+        self.request.lock().stage != Stage::Idle
     }
 
     /// Takes readings one by one for as long as a fetch waits. Only one thread at a time may call it.
