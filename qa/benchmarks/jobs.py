@@ -2,7 +2,9 @@
 whether short ones leave anything."""
 
 import fcntl
+import subprocess
 import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,11 +12,11 @@ from statistics import median
 
 from benchmarks.common import CPUS, print_table
 from benchmarks.rivals import hwperf_config
-from harness import kernel, wait_for
+from harness import NOBODY, kernel, wait_for
 from harness.cgroups import Batch
 from harness.pmcd import Pmcd
 
-EVENTS, IDLE_SECONDS, SHORT_JOBS = 8, 30, 5
+EVENTS, IDLE_SECONDS, SHORT_JOBS, TURNOVER_SECONDS = 8, 30, 5, 60
 USAGE = "cpuacct", "memory"
 MODES = {"by cpuset": "", "exact": "exact = true\nmax_exact = 64"}
 
@@ -93,6 +95,43 @@ def short_job_row(cpu_seconds: float) -> list[object]:
         return [cpu_seconds, f"{100 * max(errors):.1f}", *costs]
 
 
+def turnover_percent(jobs: int) -> float:
+    """The agent's share of a core while one job ends each second, beside so many that sleep."""
+
+    def start(name: str) -> subprocess.Popen[bytes]:
+        batch.add(name, 0)
+        variables = {"SLURM_JOB_ID": name.removeprefix("job_"), "SLURM_JOB_NAME": "sleep"}
+        task = subprocess.Popen(["/bin/sleep", "3600"], env=variables, user=NOBODY)
+        for top in batch.tops:
+            (top / name / "cgroup.procs").write_text(str(task.pid))
+        return task
+
+    with node("by cpuset", *USAGE) as (pmcd, batch):
+        tasks = deque((f"job_{number}", start(f"job_{number}")) for number in range(jobs))
+        wait_for_jobs(pmcd, jobs)
+        time.sleep(10)
+        pid = pmcd.agent_pid()
+        cpu, began = kernel.cpu_seconds(pid), time.monotonic()
+        for second in range(TURNOVER_SECONDS):
+            name, task = tasks.popleft()
+            task.kill()
+            task.wait()
+            batch.end(name)
+            tasks.append((name := f"job_{jobs + second}", start(name)))
+            time.sleep(max(0, began + second + 1 - time.monotonic()))
+        share = (kernel.cpu_seconds(pid) - cpu) / (time.monotonic() - began)
+        wait_for(lambda: pmcd.value("hwperf.job.ended.count") == TURNOVER_SECONDS, "their ends")
+        for _, task in tasks:
+            task.kill()
+            task.wait()
+    return 100 * share
+
+
+def print_turnover() -> None:
+    rows = ([jobs, f"{turnover_percent(jobs):.2f}"] for jobs in (20, 2000))
+    print_table("One job ends and one starts each second", ["Jobs", "% of a core"], rows)
+
+
 def churn_rows() -> Iterator[list[object]]:
     with node("exact") as (pmcd, batch):
         pid = pmcd.agent_pid()
@@ -121,6 +160,7 @@ def main() -> None:
         ["CPU seconds", "Worst error, %", "Wake-ups a job", "Agent's CPU a job, ms"],
         map(short_job_row, [0.3, 3]),
     )
+    print_turnover()
     print_table("After short jobs", ["Jobs", "Descriptors", "Private memory, MB"], churn_rows())
 
 

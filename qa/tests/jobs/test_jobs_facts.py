@@ -214,7 +214,7 @@ def test_a_suspended_job_leaves_its_cpus_to_the_one_that_runs(pmcd, version):
 
 
 def test_a_job_that_comes_and_goes_unseen_is_counted(pmcd, fake_slurm):
-    fake_slurm.start("job_1", fake_slurm.task(1, {}))
+    fake_slurm.start("job_long2", fake_slurm.task(1, {}))
     wait_for_values(pmcd, "count", {"": 1})
     agent = pmcd.agent_pid()
     os.kill(agent, signal.SIGSTOP)

@@ -20,15 +20,17 @@ const MAIN_READINGS: &str = "
     jetson.proc.busy_time jetson.proc.memory
     job.user job.cpu.count job.cpu.shared hwrate.job.ipc job.cpu.instructions job.cpu.flops
     job.gpu.count job.gpu.busy_time job.gpu.memory.used job.cpu.time job.memory.used
+    job.cpu.granted
     cuda.thread.kernel_time cuda.thread.copy_time cuda.thread.kernels cuda.proc.busy_time";
 
 /// The ends of the names of counters that their subtree's time counter does not cover. A job's
 /// is summed over its GPUs.
-const OVER_ELAPSED_TIME: [&str; 7] = [
+const OVER_ELAPSED_TIME: [&str; 8] = [
     "enabled",
     ".lock_time",
     ".running",
     ".shared_time",
+    ".suspended_time",
     ".powered_time",
     ".job.gpu.energy",
     ".job.cpu.time",

@@ -4,12 +4,16 @@ use super::reader::{FetchedValues, MetricReader};
 use crate::metric::{Indom, Instance, MetricId};
 use crate::os::cpulist::CpuList;
 
+/// The metrics that give a job's names.
+const NAMES: [&str; 4] =
+    ["hwperf.job.id", "hwperf.job.array_id", "hwperf.job.het_id", "hwperf.job.sluid"];
+
 pub struct JobFilter {
-    /// As the scheduler has it, or as the instance is named.
+    /// Any of the job's [`NAMES`], or the name of its instance.
     pub job: String,
     job_indom: Option<Indom>,
     gpu_indom: Option<Indom>,
-    id: Option<MetricId>,
+    names: [Option<MetricId>; 4],
     cpu_list: Option<MetricId>,
     gpu_list: Option<MetricId>,
 }
@@ -29,21 +33,24 @@ impl JobFilter {
             job,
             job_indom: indom("hwperf.job.id"),
             gpu_indom: indom("hwperf.gpu.utilization"),
-            id: reader.id("hwperf.job.id"),
+            names: NAMES.map(|name| reader.id(name)),
             cpu_list: reader.id("hwperf.job.cpu.list"),
             gpu_list: reader.id("hwperf.job.gpu.list"),
         }
     }
 
     pub fn ids(&self) -> impl Iterator<Item = MetricId> {
-        [self.id, self.cpu_list, self.gpu_list].into_iter().flatten()
+        self.names.into_iter().chain([self.cpu_list, self.gpu_list]).flatten()
     }
 
     /// `None` if the job is not running.
     pub fn share<'a>(&'a self, fetched: &'a FetchedValues) -> Option<JobResources<'a>> {
-        let names = [&*self.job, self.job.trim_start_matches("job_")];
-        let is_job = |&job: &u32| fetched.text(self.id, job).is_some_and(|id| names.contains(&id));
-        let instance = fetched.instances_of(self.id).into_iter().find(is_job)?;
+        let wanted = [&*self.job, self.job.trim_start_matches("job_")];
+        let is_job = |&job: &u32| {
+            let mut names = self.names.into_iter().filter_map(|metric| fetched.text(metric, job));
+            names.any(|name| wanted.contains(&name))
+        };
+        let instance = fetched.instances_of(self.names[0]).into_iter().find(is_job)?;
         let list = |metric| fetched.text(metric, instance).unwrap_or_default();
         let cpus = list(self.cpu_list).parse().unwrap_or_default();
         Some(JobResources { filter: self, instance, cpus, gpus: list(self.gpu_list) })

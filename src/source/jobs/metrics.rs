@@ -162,13 +162,13 @@ metrics! {
      is called in an archive.";
     SUSPENDED_TIME = (4, 91) "suspended_time" [JOBS] U64 Counter Unit::NANOSECONDS,
     "Time for which the job has been suspended",
-    "The part of hwperf.job.age in which the scheduler had frozen or stopped all its steps on this \
+    "The part of hwperf.job.age in which the scheduler had frozen all its steps on this \
      node. A suspended job claims no CPU.";
 
     CPU_LIST = (4, 20) "cpu.list" [JOBS] String Instant Unit::NONE,
     "CPUs that the job may run on",
-    "Its effective cpuset, such as 0-3,8. A cgroup without a cpuset inherits one, which says \
-     nothing of what the job was granted: see hwperf.job.cpu.granted.";
+    "Its effective cpuset, such as 0-3,8. A cgroup without a cpuset inherits one, which is no \
+     grant, unless its first task is bound to just as many CPUs as hwperf.job.cpu.granted.";
     CPU_COUNT = (4, 21) "cpu.count" [JOBS] U32 Instant Unit::COUNT,
     "Number of CPUs that the job may run on",
     "The size of hwperf.job.cpu.list, shared CPUs included.";
@@ -312,7 +312,8 @@ metrics! {
 
     ENDED_COUNT = (4, 500) "ended.count" U32 Instant Unit::COUNT,
     "Ended jobs whose totals are being served",
-    "Each run that has ended within jobs.keep_ended is an instance, named NAME@START.";
+    "Each run that has ended within jobs.keep_ended is an instance, named NAME@START. They outlast \
+     a restart of the agent and a reboot.";
     ENDED_DROPPED = (4, 501) "ended.dropped" U64 Counter Unit::COUNT,
     "Ended jobs whose totals were dropped early",
     "When more than 4,096 jobs end within jobs.keep_ended, or fewer with very many events, the \
@@ -320,7 +321,7 @@ metrics! {
     END = (4, 502) "ended.end" [ENDED] Double Instant Unit::SECONDS,
     "When the job ended",
     "The time of its epilog, or else at which its cgroup went, or was found empty if it was \
-     abandoned; since the epoch.";
+     abandoned; since the epoch. No value if it ended while no agent ran.";
     UNREAD_TIME = (4, 503) "ended.unread_time" [ENDED] U64 Instant Unit::NANOSECONDS,
     "Time that the job's CPU time and memory peak may lack",
     "0 if its cgroup was read after its last process had ended. Otherwise the scheduler removed \

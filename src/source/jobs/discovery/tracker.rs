@@ -89,9 +89,9 @@ impl Tracker {
         Some((id, self.entries.entry(id).or_insert(job)))
     }
 
-    /// Whether a cgroup of this name would be that of a job which is tracked.
-    pub fn is_known(&self, name: &str) -> bool {
-        keys(name).any(|key| self.named(&key).next().is_some())
+    /// Whether a job has this name, number or SLUID.
+    pub fn is_known(&self, key: &str) -> bool {
+        self.named(key).next().is_some()
     }
 
     /// Edits a job, whose number or SLUID may thereby become known.
