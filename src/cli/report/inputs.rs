@@ -2,13 +2,13 @@
 
 use std::collections::BTreeSet;
 use std::error::Error;
-use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 
+use crate::pcp::client::archive::unpack;
 use crate::report::judge::{self, JobBrief};
 use crate::report::rank::{Ranking, RankingBuilder};
 use crate::report::read::{self, ArchiveFault, Archived, Query, ReadProgress};
@@ -90,6 +90,19 @@ impl Inputs {
         self.archived.span().is_some()
     }
 
+    /// How many nodes have records of this time.
+    pub fn nodes_logged(&self, span: TimeSpan) -> usize {
+        let before_all_records = TimeSpan { start: -2e9, end: -1e9 };
+        let all = self.archived.nodes_not_logged(before_all_records);
+        all.len().saturating_sub(self.archived.nodes_not_logged(span).len())
+    }
+
+    /// Why the archives may lack jobs of this time, a sentence each.
+    pub fn caveats(&self, span: TimeSpan) -> Vec<String> {
+        let of_nodes = self.archived.caveats(span);
+        judge::archive_caveats(&Vec::from_iter(of_nodes.iter().map(|it| (&*it.node, it.caveat))))
+    }
+
     /// Such as `the archives of 13 nodes or 2 saved rankings`.
     pub fn searched(&self) -> String {
         let archives = format!("the archives of {}", self.archived.nodes_searched());
@@ -116,7 +129,8 @@ impl Inputs {
                 }
             };
             let mut ranking = SavedRanking::default();
-            let outcome = File::open(path).and_then(|file| ranking.read(file, since, &mut add));
+            let outcome =
+                unpack::open(path, 0).and_then(|file| ranking.read(file, since, &mut add));
             added?;
             // Other programs' JSON may lie in a directory, but no unreadable file is passed over.
             let is_foreign = |cause: &io::Error| cause.kind() == io::ErrorKind::InvalidData;
@@ -131,12 +145,9 @@ impl Inputs {
             self.faults.extend(cause.map(fault));
             self.saved.extend(ranking.is_ranking.then_some(ranking));
         }
-        match &self.paths[..] {
-            [path, ..]
-                if self.saved.is_empty() && self.faults.is_empty() && !self.has_archives() =>
-            {
-                Err(not_a_ranking(path, None).into())
-            }
+        let is_read = self.has_archives() || !self.saved.is_empty() || !self.faults.is_empty();
+        match self.ranking_files.first() {
+            Some(path) if !is_read => Err(not_a_ranking(path, None).into()),
             _ => Ok(()),
         }
     }
@@ -158,20 +169,18 @@ impl Inputs {
             }
         }
         self.add_saved(filter, period.start, &mut builder)?;
-        Ok(builder.finish(settings)?)
+        Ok(builder.finish(filter.array.is_some(), settings)?)
     }
 
     /// Why a ranking of this period may lack jobs.
     pub fn gaps(&self, period: TimeSpan) -> Gaps {
-        let of_nodes = self.archived.caveats(period);
-        let of_nodes = Vec::from_iter(of_nodes.iter().map(|it| (&*it.node, it.caveat)));
         let archived = self.archived.span();
         let mut gaps = Gaps {
             faults: self.faults.clone(),
             nodes_not_logged: Vec::new(),
             caveats: saved::missing_times(&self.saved, archived, period),
         };
-        gaps.caveats.extend(judge::archive_caveats(&of_nodes));
+        gaps.caveats.extend(self.caveats(period));
         // The archives need not reach back as far as the saved rankings do.
         if self.saved.is_empty() || archived.is_some_and(|span| span.overlaps(period)) {
             gaps.nodes_not_logged = self.archived.nodes_not_logged(period);

@@ -28,7 +28,7 @@ impl JobRequest<'_> {
             builder.add_run(run, &judge::summarise(run, settings))?;
         }
         inputs.add_saved(self.filter, self.saved_since(&archived), &mut builder)?;
-        let ranking = builder.finish(settings)?;
+        let ranking = builder.finish(self.name.contains('_'), settings)?;
 
         let mut rows = Vec::from_iter(&ranking.rows);
         rows.sort_by(|a, b| a.span.start.total_cmp(&b.span.start));
@@ -69,7 +69,9 @@ impl JobRequest<'_> {
         };
         let mut single = Single { figures, runs, notes };
         let of_name = single.summary().job.as_ref().and_then(|job| self.note_on_name(job));
-        single.notes.splice(0..0, of_name);
+        let logged = single.assessment().map(|it| inputs.nodes_logged(it.run.span));
+        let of_nodes = single.summary().job.as_ref().and_then(|job| note_on_nodes(job, logged));
+        single.notes.splice(0..0, of_name.into_iter().chain(of_nodes));
         single.notes.extend(note_on_namesakes(&others));
         Ok(single)
     }
@@ -112,6 +114,26 @@ impl JobRequest<'_> {
         }
         message
     }
+}
+
+/// Without `PrologFlags=Contain` or the prolog, a node knows nothing of a job until it has a step
+/// there. So an unused node looks like one whose archives lie elsewhere, and only the number of
+/// nodes that were `logged` at the time says which is the more likely.
+fn note_on_nodes(job: &JobFacts, logged: Option<usize>) -> Option<String> {
+    let allocated = job.allocated_nodes.filter(|_| job.missing_nodes() > 0)?;
+    let srun = "a script uses only its first node, unless it starts the program with srun";
+    let why = match logged.map(|logged| logged.saturating_sub(job.nodes as usize)) {
+        Some(0) => format!(
+            "These archives have no other node of that time; name the others' with -a. If those do \
+             not have the job, it ran nothing there: {srun}."
+        ),
+        Some(others) if others >= job.missing_nodes() as usize => format!(
+            "No other node that was logged then has the job, so it most likely left the rest idle: \
+             {srun}. Use srun, or ask for fewer nodes."
+        ),
+        _ => format!("Either the others were not logged, or the job ran nothing there: {srun}."),
+    };
+    Some(format!("All figures are of only {} of its {allocated} nodes. {why}", job.nodes))
 }
 
 fn note_on_namesakes(others: &[&Row]) -> Option<String> {

@@ -13,8 +13,8 @@ use std::process::ExitCode;
 use super::options::ConfigOption;
 use super::output::{CommandResult, print_error, print_lines};
 use crate::os::pcp_env;
-use crate::report::judge::{self, Assessment};
-use crate::report::read::{self, Query, Subject};
+use crate::report::judge::Assessment;
+use crate::report::read::{Query, Subject};
 use crate::report::run::Ending;
 use crate::report::show::{
     Figures, Gaps, Report, ReportContent, Single, csv, json, page, terminal,
@@ -205,11 +205,13 @@ impl Request<'_> {
                 self.ranking(&mut inputs)
             }
             Subject::Nodes => self.nodes(&mut inputs),
-            // A robot's archives hold none.
-            Subject::AllJobs if !needs_jobs && !has_rankings && self.lacks_jobs(&inputs) => {
-                self.nodes(&mut self.read(Subject::Nodes)?)
-            }
-            Subject::AllJobs => self.ranking(&mut inputs),
+            Subject::AllJobs => match self.ranking(&mut inputs) {
+                // A robot's archives hold none.
+                Ok(_) if !needs_jobs && self.lacks_jobs(&inputs) => {
+                    self.nodes(&mut self.read(Subject::Nodes)?)
+                }
+                ranking => ranking,
+            },
         };
         report.inspect_err(|_| inputs.faults.iter().for_each(print_error))
     }
@@ -221,7 +223,7 @@ impl Request<'_> {
 
     fn lacks_jobs(&self, inputs: &Inputs) -> bool {
         let is_archived = inputs.archived.span().is_some_and(|span| span.overlaps(self.period));
-        is_archived && !inputs.archived.logs_jobs()
+        is_archived && !inputs.archived.logs_jobs() && inputs.saved.is_empty()
     }
 
     fn nodes(&self, inputs: &mut Inputs) -> Result<Report, Box<dyn Error>> {
@@ -237,11 +239,9 @@ impl Request<'_> {
     fn job(&self, name: &str, inputs: &mut Inputs) -> Result<Report, Box<dyn Error>> {
         let run = self.options.run.map(|number| number as usize);
         let request = JobRequest { name, filter: &self.filter, run, period: self.period };
-        let single = request.find(inputs, &self.settings).inspect_err(|_| {
-            let of_nodes = inputs.archived.caveats(self.period);
-            let of_nodes = Vec::from_iter(of_nodes.iter().map(|it| (&*it.node, it.caveat)));
-            judge::archive_caveats(&of_nodes).iter().for_each(print_error);
-        })?;
+        let found = request.find(inputs, &self.settings);
+        let single =
+            found.inspect_err(|_| inputs.caveats(self.period).iter().for_each(print_error))?;
         if self.options.ended && !has_final_totals(&single) {
             return Err(format!("job {name} has no final totals from all its nodes").into());
         }

@@ -1,6 +1,7 @@
 //! What is kept of a job once it has been judged: all that a ranking lists, and that a saved
 //! ranking gives back. The names of the fields are the keys of the JSON.
 
+use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
 use super::finding::{Finding, Waste};
@@ -176,7 +177,7 @@ impl Summary {
     pub fn brief(&self) -> Option<JobBrief> {
         let [cores, gpus] = self.usage();
         let codes = Vec::from_iter(self.findings.iter().map(|finding| &*finding.code)).join(" ");
-        Some(JobBrief { job: self.job.clone()?, cores, gpus, codes })
+        Some(JobBrief { job: self.job.clone()?, cores, gpus, codes, caveats: self.caveats.len() })
     }
 }
 
@@ -222,6 +223,7 @@ pub struct JobBrief {
     pub gpus: Usage,
     /// Those of its findings, with spaces between them.
     pub codes: String,
+    pub caveats: usize,
 }
 
 #[derive(Deserialize)]
@@ -230,6 +232,8 @@ struct BriefEntry {
     totals: LoadTotals,
     partial_totals: Option<LoadTotals>,
     findings: Vec<BriefFinding>,
+    #[serde(default)]
+    caveats: Vec<IgnoredAny>,
 }
 
 #[derive(Deserialize)]
@@ -287,7 +291,7 @@ impl LoadTotals {
 }
 
 impl From<BriefEntry> for JobBrief {
-    fn from(BriefEntry { job, totals, partial_totals, findings }: BriefEntry) -> Self {
+    fn from(BriefEntry { job, totals, partial_totals, findings, caveats }: BriefEntry) -> Self {
         let wastes = findings.iter().map(|finding| {
             let (core_seconds, gpu_seconds) =
                 (finding.wasted_core_seconds, finding.wasted_gpu_seconds);
@@ -295,6 +299,6 @@ impl From<BriefEntry> for JobBrief {
         });
         let [cores, gpus] = partial_totals.unwrap_or(totals).usage(Waste::of_findings(wastes));
         let codes = Vec::from_iter(findings.iter().map(|finding| &*finding.code)).join(" ");
-        Self { job, cores, gpus, codes }
+        Self { job, cores, gpus, codes, caveats: caveats.len() }
     }
 }

@@ -163,10 +163,16 @@ fn cpu_time(node: &NodeRun) -> Option<Tally> {
     Some(Tally { amount: time.amount.min(time.base), base: time.base, ..Tally::default() })
 }
 
-/// CPU time over core-seconds, if the cores are known and were the job's own.
+/// Whether it could run on more CPUs than it was granted, as under Slurm's default settings.
+pub fn is_unconfined(node: &NodeRun) -> bool {
+    node.usable_cpus > node.cpus
+}
+
+/// CPU time over core-seconds, if the cores are known and were the job's own. Jobs that are not
+/// confined may all run on the same CPUs, but each was still granted some of its own.
 pub fn granted_cpu_time(node: &NodeRun) -> Option<Tally> {
     let shared = node.account.amount(CpuShared).unwrap_or_default();
-    cpu_time(node).filter(|_| shared <= MOST_SHARED * node.seconds)
+    cpu_time(node).filter(|_| is_unconfined(node) || shared <= MOST_SHARED * node.seconds)
 }
 
 /// Busy time over GPU-seconds, if it is known for how long the job held its GPUs.

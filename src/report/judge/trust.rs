@@ -1,10 +1,14 @@
 //! Why a run's figures may fall short of what it did, and why it was not judged.
 
-use super::totals::is_whole;
+use super::totals::{is_unconfined, is_whole};
 use crate::report::account::Quantity::{self, *};
 use crate::report::run::{Caveat, Ending, NodeRun, PartKind, Run};
 use crate::report::settings::Settings;
 use crate::report::words::{self, count, counted, duration, percent, some_of};
+
+/// Every job has moments before its first step and after its last reading. A smaller share of its
+/// time than this is not worth a sentence.
+const NOTABLE_SHARE: f64 = 0.01;
 
 /// The nodes of which one thing is said, with the figure of each.
 struct Affected<'a> {
@@ -116,6 +120,15 @@ impl RunCaveats<'_> {
                 )
             },
         );
+        let has_counts = |node: &NodeRun| {
+            node.account
+                .iter()
+                .any(|(quantity, tally)| quantity.is_core_count() && tally.base > 0.0)
+        };
+        self.add_where(
+            |node| is_unconfined(node) && !has_counts(node),
+            |place| format!("It has no core counts, since it had no cpuset of its own on {place}."),
+        );
         let with_process = |node: &NodeRun| {
             let base = node.account.base(GpuBusy).filter(|_| !node.is_gpu_grant_known)?;
             Some(base / node.gpus.len().max(1) as f64)
@@ -155,14 +168,14 @@ impl RunCaveats<'_> {
 
     fn of_time(&mut self, settings: &Settings) {
         self.add(
-            |node| Some(node.pause_seconds),
+            |node| Some(node.pause_seconds).filter(|&time| time > NOTABLE_SHARE * node.seconds),
             |on| {
                 let (time, place) = (on.time(), on.place());
                 format!("It had no step for {time} on {place}; that is idle time, with no counts.")
             },
         );
         self.add(
-            |node| Some(node.unread_seconds).filter(|&time| time > 0.02 * node.seconds),
+            |node| Some(node.unread_seconds).filter(|&time| time > NOTABLE_SHARE * node.seconds),
             |on| format!("CPU time and memory peak may lack {} on {}.", on.time(), on.place()),
         );
         let tail = |node: &NodeRun| match node.ending {

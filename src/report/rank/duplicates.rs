@@ -1,19 +1,16 @@
-//! Leaves one row for each run, of all that the archives and the saved rankings have of it.
+//! Leaves one row for each run, of all that the archives and the saved rankings have of it,
+//! and one job for each task of an array.
 
 use std::cmp::Reverse;
-use std::hash::BuildHasher;
+use std::hash::{BuildHasher, Hash};
 
 use rustc_hash::FxBuildHasher;
 
 use super::row::{Origin, Row, may_be_same};
 
 pub fn remove(rows: &mut Vec<Row>) {
-    let key = |(index, row): (usize, &Row)| (FxBuildHasher.hash_one(&row.id), index);
-    let mut by_id: Vec<_> = rows.iter().enumerate().map(key).collect();
-    by_id.sort_unstable();
     let mut is_duplicate = vec![false; rows.len()];
-    for of_one_id in by_id.chunk_by(|a, b| a.0 == b.0).filter(|rows| rows.len() > 1) {
-        let mut indexes = Vec::from_iter(of_one_id.iter().map(|&(_, index)| index));
+    for mut indexes in sharing(rows.iter().map(|row| Some(&row.id))) {
         indexes.sort_by(|&a, &b| rows[a].span.start.total_cmp(&rows[b].span.start));
         for rivals in overlapping(&mut indexes, rows) {
             rivals.sort_by_key(|&index| Reverse(preference(&rows[index])));
@@ -26,6 +23,35 @@ pub fn remove(rows: &mut Vec<Row>) {
     }
     let mut is_duplicate = is_duplicate.into_iter();
     rows.retain(|_| is_duplicate.next() == Some(false));
+}
+
+/// A job that an array's task submits inherits the task's environment, and so its array id. It has
+/// a higher number than the task, which alone keeps the id.
+pub fn drop_inherited_array_ids(rows: &mut [Row]) {
+    fn claim(row: &Row) -> Option<impl Hash + Eq> {
+        Some((row.array_id.as_ref()?, &row.cluster, row.uid))
+    }
+    for indexes in sharing(rows.iter().map(claim)) {
+        let number = |index: usize| rows[index].id.parse::<u64>().ok();
+        let is_heir = |&index: &usize| {
+            let rivals =
+                indexes.iter().filter(|&&other| claim(&rows[other]) == claim(&rows[index]));
+            rivals.filter_map(|&other| number(other)).any(|other| Some(other) < number(index))
+        };
+        for index in Vec::from_iter(indexes.iter().copied().filter(is_heir)) {
+            (rows[index].array_id, rows[index].has_inherited_array_id) = (None, true);
+        }
+    }
+}
+
+/// The indexes of the rows that have one key, for each key that several have. Now and then two keys
+/// are taken for one. Sorting hashes takes a fraction of the memory of a map.
+fn sharing(keys: impl Iterator<Item = Option<impl Hash>>) -> Vec<Vec<usize>> {
+    let hashed = |(index, key): (usize, Option<_>)| Some((FxBuildHasher.hash_one(key?), index));
+    let mut hashes = Vec::from_iter(keys.enumerate().filter_map(hashed));
+    hashes.sort_unstable();
+    let shared = hashes.chunk_by(|a, b| a.0 == b.0).filter(|same| same.len() > 1);
+    shared.map(|same| same.iter().map(|&(_, index)| index).collect()).collect()
 }
 
 /// Cuts rows that are in the order of their starts wherever no row spans the cut. An id that
@@ -50,7 +76,8 @@ fn overlapping<'a>(mut indexes: &'a mut [usize], rows: &[Row]) -> Vec<&'a mut [u
 /// The row that knows most of the job is the best.
 fn preference(row: &Row) -> impl Ord + use<> {
     let is_recent = !matches!(row.origin, Origin::SavedByRelease02(_));
-    (row.standing, row.nodes, is_recent, row.span.seconds().round() as u64, row.origin)
+    let seconds = row.span.seconds().round() as u64;
+    (row.standing, row.nodes, is_recent, seconds, Reverse(row.caveats), row.origin)
 }
 
 /// The archives list each run once, and so does each saved ranking. Between those, an id names one

@@ -14,7 +14,7 @@ mod tests;
 use std::io;
 
 use super::judge::{JobBrief, Summary};
-use super::run::{Caveat, Run};
+use super::run::Run;
 use super::series::TimeSpan;
 use super::settings::Settings;
 use entries::Entries;
@@ -40,13 +40,15 @@ impl RankingBuilder {
 
     /// Adds a run from the archives, with its summary.
     pub fn add_run(&mut self, run: &Run, summary: &Summary) -> io::Result<()> {
-        let Some(brief) = summary.brief() else { return Ok(()) };
-        let is_gap = |caveat: &Caveat| !matches!(caveat, Caveat::Multiplexed { .. });
-        let has_gap = run.nodes.iter().any(|node| node.caveats.iter().any(is_gap));
-        let origin = if has_gap { Origin::ArchivesWithGap } else { Origin::Archives };
+        let Some(mut brief) = summary.brief() else { return Ok(()) };
+        // Archives give charts too, so a saved job is better only if they have lost a part of it
+        // since, as when its first days have been deleted.
+        if run.nodes.iter().all(|node| node.caveats.is_empty()) {
+            brief.caveats = 0;
+        }
         let standing = if brief.job.running { Standing::Running } else { Standing::Ended };
         let entry = self.entries.is_some().then(|| serde_json::to_vec(summary)).transpose()?;
-        self.add(brief, standing, origin, &entry.unwrap_or_default())
+        self.add(brief, standing, Origin::Archives, &entry.unwrap_or_default())
     }
 
     /// Adds a job of the saved ranking with this number, if it belongs to the period.
@@ -78,11 +80,14 @@ impl RankingBuilder {
         Ok(())
     }
 
-    pub fn finish(self, settings: &Settings) -> io::Result<Ranking> {
+    /// `wants_tasks` says that the jobs were chosen by their array ids.
+    pub fn finish(self, wants_tasks: bool, settings: &Settings) -> io::Result<Ranking> {
         let Self { period, mut rows, mut entries, texts } = self;
         drop(texts);
         entries.as_mut().map(Entries::flush).transpose()?;
         duplicates::remove(&mut rows);
+        duplicates::drop_inherited_array_ids(&mut rows);
+        rows.retain(|row| !(wants_tasks && row.has_inherited_array_id));
         sort(&mut rows, settings);
         let mut groups = groups::fold(&rows, settings);
         let weight = |group: &Group| Weight::of([group.cores, group.gpus], settings);
@@ -174,17 +179,18 @@ impl Ranking {
             }
             summary.job.iter_mut().for_each(|job| job.running = true);
         }
+        if row.has_inherited_array_id {
+            summary.job.iter_mut().for_each(|job| job.array_id = None);
+        }
         Ok(summary)
     }
 
     /// [`Self::summary`] as JSON.
     pub fn entry(&self, row: &Row) -> io::Result<Vec<u8>> {
-        match (row.origin, row.standing) {
-            (Origin::SavedByRelease02(_), _) | (_, Standing::RunningWithLaterFigures) => {
-                Ok(serde_json::to_vec(&self.summary(row)?)?)
-            }
-            _ => self.kept_entry(row),
-        }
+        let is_changed = matches!(row.origin, Origin::SavedByRelease02(_))
+            || row.standing == Standing::RunningWithLaterFigures
+            || row.has_inherited_array_id;
+        if is_changed { Ok(serde_json::to_vec(&self.summary(row)?)?) } else { self.kept_entry(row) }
     }
 
     fn kept_entry(&self, row: &Row) -> io::Result<Vec<u8>> {

@@ -15,8 +15,6 @@ use crate::report::settings::Settings;
 pub enum Origin {
     /// The saved ranking with this number.
     SavedByRelease02(u32),
-    /// Archives that lack some of the job's time, as when its first days have been deleted.
-    ArchivesWithGap,
     Saved(u32),
     Archives,
 }
@@ -26,7 +24,7 @@ impl Origin {
     pub fn file(self) -> Option<u32> {
         match self {
             Self::SavedByRelease02(file) | Self::Saved(file) => Some(file),
-            Self::ArchivesWithGap | Self::Archives => None,
+            Self::Archives => None,
         }
     }
 }
@@ -45,6 +43,8 @@ pub struct Row {
     pub id: Box<str>,
     /// Such as `4711_3`.
     pub array_id: Option<Box<str>>,
+    /// It claimed an array id that is another job's.
+    pub has_inherited_array_id: bool,
     pub name: Option<Rc<str>>,
     pub user: Option<Rc<str>>,
     pub uid: Option<u32>,
@@ -63,6 +63,8 @@ pub struct Row {
     pub gpus: Usage,
     /// Those of its findings, with spaces between them.
     pub codes: Rc<str>,
+    /// How many caveats count against it where another row has the same run.
+    pub(super) caveats: u16,
     pub standing: Standing,
     pub origin: Origin,
     pub(super) entry: EntryPlace,
@@ -84,7 +86,7 @@ impl SharedTexts {
 
 impl Row {
     pub(super) fn new(
-        JobBrief { job, cores, gpus, codes }: JobBrief,
+        JobBrief { job, cores, gpus, codes, caveats }: JobBrief,
         standing: Standing,
         origin: Origin,
         entry: EntryPlace,
@@ -96,6 +98,7 @@ impl Row {
             missing_nodes: job.missing_nodes(),
             id: job.id.into(),
             array_id: job.array_id.map(Box::from),
+            has_inherited_array_id: false,
             name: job.name.map(|name| texts.get(name)),
             user: job.user.map(|user| texts.get(user)),
             uid: job.uid,
@@ -106,6 +109,7 @@ impl Row {
             cpu_count: job.cpus.unwrap_or_default(),
             gpu_count: job.gpus,
             codes: texts.get(codes),
+            caveats: caveats as u16,
             cores,
             gpus,
             standing,

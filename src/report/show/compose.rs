@@ -9,7 +9,9 @@ const GAPS_SHOWN: usize = 6;
 
 pub fn document(report: &Report) -> Document {
     let mut document = match &report.content {
-        ReportContent::Single(single) => summary::document(single),
+        ReportContent::Single(single) => {
+            summary::document(single, !report.gaps.nodes_not_logged.is_empty())
+        }
         ReportContent::Ranking { ranking, shown, array } => {
             ranking::document(ranking, *shown, array.as_deref())
         }

@@ -9,7 +9,8 @@ use crate::report::words::{count, counted, duration, energy, number, scaled, som
 
 const NOT_MEASURED: &str = "not measured";
 
-pub fn document(single: &Single) -> Document {
+/// `may_lack_nodes` says that some node, on which it may have run, was not logged.
+pub fn document(single: &Single, may_lack_nodes: bool) -> Document {
     let summary = single.summary();
     let job = summary.job.as_ref();
     let title = match job {
@@ -29,13 +30,16 @@ pub fn document(single: &Single) -> Document {
     ];
     findings.retain(|group| !group.findings.is_empty() || !group.is_machine && job.is_some());
     let coverage = match summary.totals.coverage_percent {
+        Some(coverage) if may_lack_nodes && job.is_none_or(|job| job.allocated_nodes.is_none()) => {
+            format!("On the nodes logged, counters covered {} of the time.", percentage(coverage))
+        }
         Some(coverage) => format!("Counters covered {} of the time.", percentage(coverage)),
         None => "No counter says how much of the time was measured.".into(),
     };
     Document {
         title,
         identity: identity(single),
-        notes: job.and_then(missing_nodes).into_iter().chain(single.notes.clone()).collect(),
+        notes: single.notes.clone(),
         findings,
         totals: total_lines(single),
         trust: [&[coverage], &summary.caveats[..]].concat(),
@@ -62,21 +66,6 @@ fn nodes(job: &JobFacts) -> String {
         0 => counted(job.nodes as usize, "node"),
         missing => format!("{} of {} nodes", job.nodes, job.nodes + missing),
     }
-}
-
-/// Without `PrologFlags=Contain` or the prolog, a node knows nothing of a job until it has a step
-/// there. So the archives cannot tell an unused node from one whose archives lie elsewhere.
-fn missing_nodes(job: &JobFacts) -> Option<String> {
-    let others = match job.missing_nodes() {
-        0 => return None,
-        1 => "the other node".into(),
-        missing => format!("the other {missing} nodes"),
-    };
-    Some(format!(
-        "All figures below are of {} only. Either these archives lack {others}, or the job ran \
-         nothing there: a script uses only its first node, unless it starts the program with srun.",
-        nodes(job)
-    ))
 }
 
 fn identity(single: &Single) -> Vec<String> {
