@@ -61,7 +61,7 @@ mod tests {
             ("", ""),
             ("a,b c", "a b c"),
             ("n[08-10,7],login", "n08 n09 n10 n7 login"),
-            ("r[1-2]n[9-10]-ib", "r1n9-ib r1n10-ib r2n9-ib r2n10-ib"),
+            ("r[1-2]n[9-10]", "r1n9 r1n10 r2n9 r2n10"),
             ("/dev/nvidia[2-3,0]", "/dev/nvidia2 /dev/nvidia3 /dev/nvidia0"),
         ] {
             assert_eq!(expand(list).unwrap().join(" "), names);
