@@ -167,7 +167,7 @@ def test_other_prologs_files_are_read_and_what_is_not_is_named(pmcd, world):
     map_gpu(pmcd, "first", "1\n")
     map_gpu(pmcd, "0", "\njob=2\n")
     map_gpu(pmcd, "7", "2\n")
-    wait_for_reason(pmcd, "give job_2 gpu7, which the node does not have")
+    wait_for_reason(pmcd, "give job_2 gpu7, which cannot be identified")
     strict = pmcd.tool("check", "--strict", "-c", pmcd.config, check=False)
     for problem in "mapping/first: ignored, since its name", "mapping/0: line 2 is not a job id":
         wait_for_reason(pmcd, problem)

@@ -37,6 +37,9 @@ pub enum GpuName {
     Uuid(Arc<str>),
     /// A MIG instance of the board `/dev/nvidiaN`.
     Mig { minor: u32, gpu_instance: u32 },
+    /// Slurm's own number, where neither its config nor the driver's list can be read. It names a
+    /// board only if that has it both as its index and as its minor.
+    Number(u32),
     /// Ends a list that may be only a part of the job's GPUs, and stands for the rest.
     Others,
 }
@@ -57,6 +60,7 @@ impl fmt::Display for GpuName {
             Self::Minor(minor) => write!(f, "/dev/nvidia{minor}"),
             Self::Uuid(uuid) => write!(f, "{}", printable(uuid)),
             Self::Mig { minor, gpu_instance } => write!(f, "/dev/nvidia{minor}.gi{gpu_instance}"),
+            Self::Number(number) => write!(f, "Slurm's GPU {number}"),
             Self::Others => write!(f, "perhaps others"),
         }
     }
@@ -92,7 +96,7 @@ pub fn mapping_file(gpu: &GpuName, sysroot: &Sysroot) -> Option<String> {
     let index =
         |is_it: &dyn Fn(&boards::Board) -> bool| boards::list(sysroot).iter().position(is_it);
     Some(match gpu {
-        GpuName::Index(index) => index.to_string(),
+        GpuName::Index(index) | GpuName::Number(index) => index.to_string(),
         GpuName::Minor(minor) => index(&|board| board.minor == *minor)?.to_string(),
         GpuName::Uuid(uuid) => index(&|board| board.uuid.as_deref() == Some(uuid))?.to_string(),
         GpuName::Mig { minor, gpu_instance } => {

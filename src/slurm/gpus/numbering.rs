@@ -40,8 +40,11 @@ impl<'a> Numbering<'a> {
         }
         let method = conf.and_then(|conf| conf.autodetect.as_deref());
         if self.boards.is_empty() {
-            let is_by_file = method == Some("nvidia");
-            return Ok(if is_by_file { GpuName::Minor(number) } else { GpuName::Index(number) });
+            return Ok(match method {
+                Some("nvml") => GpuName::Index(number),
+                Some("nvidia") => GpuName::Minor(number),
+                _ => GpuName::Number(number),
+            });
         }
         let by_address = conf.map_or(self.boards.iter().collect(), |conf| self.configured(conf));
         let mut by_file = by_address.clone();
@@ -84,8 +87,7 @@ impl<'a> Numbering<'a> {
         }
         match numbered("nvidia") {
             Some(minor) => Ok(GpuName::Minor(minor)),
-            // Without NVIDIA's driver there is no board that this could be mistaken for.
-            None if self.boards.is_empty() => Ok(GpuName::Index(number)),
+            None if self.boards.is_empty() => Ok(GpuName::Number(number)),
             None => Err(format!("{} is no device file of NVIDIA's driver", files.join(","))),
         }
     }

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use super::GpuName::{Index, Mig, Minor, Others};
+use super::GpuName::{Index, Mig, Minor, Number, Others};
 use super::*;
 
 /// The minors of four boards in PCI order.
@@ -118,7 +118,7 @@ fn the_config_is_found_where_slurmd_has_it() {
 #[test]
 fn without_a_config_a_number_counts_only_if_both_orders_agree() {
     assert_eq!(Node::new(&[0, 1]).prolog("SLURM_JOB_GPUS=1"), Ok(vec![Minor(1)]));
-    assert_eq!(Node::new(&[]).prolog("SLURM_JOB_GPUS=1"), Ok(vec![Index(1)]));
+    assert_eq!(Node::new(&[]).prolog("SLURM_JOB_GPUS=1"), Ok(vec![Number(1)]));
     let node = Node::new(SHUFFLED);
     assert!(node.prolog("SLURM_JOB_GPUS=1").unwrap_err().contains("not in PCI order"));
     assert_eq!(node.prolog("SLURM_JOB_GPUS=0,1,2,3"), Ok([0, 1, 2, 3].map(Minor).into()));

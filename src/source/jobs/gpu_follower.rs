@@ -41,6 +41,11 @@ impl GpuFollower {
         self.users.set_mapping(mapping);
     }
 
+    /// Takes the jobs whose cgroups have just been read, which processes may have entered or left.
+    pub fn note_inspected(&mut self, jobs: &BTreeSet<JobId>) {
+        self.users.note_inspected(jobs);
+    }
+
     /// The grants that are not believed, and what cannot be read in the mapping directory. A user
     /// can cause the former, so they are no faults of the source.
     pub fn problems(&self) -> Vec<String> {

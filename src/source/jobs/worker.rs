@@ -160,6 +160,7 @@ impl JobsWorker {
             (context.wake)();
         }
         self.inspected.extend(self.finder.update(settings, &self.slurm.globs, changes, now));
+        self.gpus.note_inspected(&self.inspected);
         self.finder.tasks.start(&context.sysroot, &self.inbox.waker(), now);
         self.is_unfinished |= self.finder.has_backlog();
         if let Some(mapping) = self.finder.announcements.new_mapping.take() {

@@ -50,6 +50,11 @@ impl GpuAssignment {
         self.jobs.contains_key(job) || self.other_lines.contains(job)
     }
 
+    /// All that [`Self::lists`] is true of.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.jobs.keys().chain(&self.other_lines).map(String::as_str)
+    }
+
     /// Takes the lines of the file, and gives the first that cannot be read, with its number.
     fn take_lines<'a>(&mut self, text: &'a str) -> Option<(usize, &'a str)> {
         let is_noise = |c: char| c.is_whitespace() || matches!(c, '\0' | '\x1a' | '\u{feff}');

@@ -79,6 +79,10 @@ impl NodeGpus {
             GpuName::Mig { minor, gpu_instance } => {
                 (self.board("minor", minor), Some(gpu_instance))
             }
+            GpuName::Number(both) => {
+                let agrees = |board: &&Instance| number(board, "minor").is_none_or(|it| it == both);
+                (self.board(GPU_LABEL, both).filter(agrees), None)
+            }
             GpuName::Uuid(ref uuid) => self.find_uuid(uuid)?,
             GpuName::Others => return None,
         };

@@ -55,6 +55,7 @@ pub struct Claimant {
     pub grants: Vec<Grant>,
     /// The devices on which it has a process.
     pub in_use: Devices,
+    pub has_cgroup: bool,
     /// Whether it has any process, on a GPU or not.
     pub has_process: bool,
     pub start: Option<SystemTime>,
@@ -121,26 +122,34 @@ impl Claimant {
 /// A job without a process may be over, with its epilog lost. It gives way to a job that uses its
 /// GPU, or that the prolog or a mapping file has given the GPU to later.
 fn release_from_jobs_without_processes(jobs: &mut Claimants, verdicts: &mut Verdicts) {
-    let (mut in_use, mut latest) = (Devices::new(), BTreeMap::<Device, _>::new());
-    for (job, verdict) in jobs.values().zip(verdicts.values()) {
-        in_use.extend(&job.in_use);
-        let given = verdict.reserved.iter().filter(|_| !verdict.is_from_environment());
-        for &device in given.chain(&job.in_use) {
-            let start = latest.entry(device).or_default();
-            *start = job.start.max(*start);
+    let in_use: Devices = jobs.values().flat_map(|job| &job.in_use).copied().collect();
+    let mut ceded = BTreeMap::<_, Devices>::new();
+    for ((&id, job), verdict) in jobs.iter().zip(verdicts.values()) {
+        if !job.has_process && job.in_use.is_empty() && !verdict.is_from_environment() {
+            let of_later_jobs = devices_of_later_jobs(job, jobs, verdicts);
+            let lost = verdict.reserved.iter().filter(|device| device.overlaps(&of_later_jobs));
+            ceded.insert(id, lost.chain(&job.past.ceded).copied().collect());
         }
     }
-    for (job, verdict) in jobs.values_mut().zip(verdicts.values_mut()) {
-        if job.has_process || !job.in_use.is_empty() || verdict.is_from_environment() {
-            job.past.ceded.clear();
-            continue;
+    for ((id, job), verdict) in jobs.iter_mut().zip(verdicts.values_mut()) {
+        let lost = ceded.remove(id);
+        if let Some(lost) = &lost {
+            verdict.reserved.retain(|device| !lost.contains(device) && !device.overlaps(&in_use));
         }
-        let later = latest.iter().filter(|(_, start)| **start > job.start);
-        let of_later_jobs: Devices = later.map(|(device, _)| *device).collect();
-        let ceded = &mut job.past.ceded;
-        ceded.extend(verdict.reserved.iter().filter(|device| device.overlaps(&of_later_jobs)));
-        verdict.reserved.retain(|device| !ceded.contains(device) && !device.overlaps(&in_use));
+        job.past.ceded = lost.unwrap_or_default();
     }
+}
+
+/// A cgroup is a sign of life, so a job that has one gives way only to a job that has a process.
+fn devices_of_later_jobs(job: &Claimant, jobs: &Claimants, verdicts: &Verdicts) -> Devices {
+    let mut devices = Devices::new();
+    for (other, verdict) in jobs.values().zip(verdicts.values()) {
+        if other.start > job.start && (other.has_process || !job.has_cgroup) {
+            devices.extend(&other.in_use);
+            devices.extend(verdict.reserved.iter().filter(|_| !verdict.is_from_environment()));
+        }
+    }
+    devices
 }
 
 /// An environment gives a job only a GPU that no other job has. Of two that name the same GPU, that
@@ -272,6 +281,9 @@ mod tests {
         assert_eq!(reserved(&mut jobs), ["gpu0,gpu1", ""]);
         job(&mut jobs, 1).in_use.clear();
         job(&mut jobs, 1).has_process = false;
+        job(&mut jobs, 1).has_cgroup = true;
+        assert_eq!(reserved(&mut jobs), ["gpu0,gpu1", "gpu1"]);
+        job(&mut jobs, 1).has_cgroup = false;
         assert_eq!(reserved(&mut jobs), ["gpu0", "gpu1"]);
         jobs.remove(&2);
         assert_eq!(reserved(&mut jobs), ["gpu0"]);

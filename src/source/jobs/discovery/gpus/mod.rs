@@ -1,14 +1,15 @@
 //! Works out which jobs hold which GPUs, from their processes and from what they were given.
 //!
-//! Only the jobs that are given a GPU or use one are looked at, until the list of jobs changes.
+//! Nothing is read or worked out for a job that is given no GPU and uses none.
 
 pub mod devices;
 mod grants;
 mod members;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use super::job::{Announcement, TrackedJob};
 use super::mapping::{GpuAssignment, Mapping};
 use super::tracker::{JobId, JobInfo, Tracker};
 use crate::slurm::gpus::GpuName;
@@ -51,7 +52,7 @@ pub struct GpuUsers {
     mapping: Mapping,
     /// The jobs that are said to have been given GPUs, each with the positions of the mapping's
     /// files that list it. It is `None` once the jobs or the mapping have changed.
-    grantees: Option<BTreeMap<JobId, Vec<usize>>>,
+    grantees: Option<BTreeMap<JobId, BTreeSet<usize>>>,
     /// The tracker's revision when `grantees` was last found.
     revision: u64,
     /// What was last found wrong with the jobs' grants.
@@ -68,6 +69,10 @@ impl GpuUsers {
         (self.mapping, self.grantees) = (mapping, None);
     }
 
+    pub fn note_inspected(&mut self, jobs: &BTreeSet<JobId>) {
+        self.process_jobs.note_inspected(jobs);
+    }
+
     pub fn problems(&self) -> Vec<String> {
         [&self.remarks[..], &self.mapping.problems].concat()
     }
@@ -80,13 +85,14 @@ impl GpuUsers {
     ) -> Option<GpuUses> {
         self.remarks.clear();
         if !matches!(self.gpu.health().state, State::Ok | State::Degraded | State::Released) {
+            self.process_jobs = ProcessJobs::default();
             return None;
         }
         if std::mem::replace(&mut self.revision, tracker.revision) != tracker.revision {
             self.grantees = None;
         }
         let (node, processes) = (NodeGpus::of(&self.gpu), self.gpu.instances(PROCESSES));
-        self.process_jobs.update(&processes, tracker, self.grantees.is_none());
+        self.process_jobs.update(&processes, tracker);
         let grantees = self.grantees.get_or_insert_with(|| find_grantees(tracker, &self.mapping));
 
         let mut uses: BTreeMap<_, _> = grantees.keys().map(|&id| (id, GpuUse::default())).collect();
@@ -105,8 +111,10 @@ impl GpuUsers {
             let claimant = Claimant {
                 grants: grants_of(&entry.info, files, &node, &mut self.remarks),
                 in_use: used.devices.clone(),
-                has_process: !entry.cgroups.directories.is_empty(),
-                start: entry.info.start,
+                has_cgroup: entry.has_cgroup(),
+                has_process: entry.has_cgroup() && entry.occupancy.has_process(),
+                // A line in a mapping file may be of any age.
+                start: entry.info.start.filter(|_| entry.announcement != Announcement::Mapping),
                 past: past_of(id),
             };
             claimants.insert(id, claimant);
@@ -123,15 +131,15 @@ impl GpuUsers {
     }
 }
 
-fn find_grantees(tracker: &Tracker, mapping: &Mapping) -> BTreeMap<JobId, Vec<usize>> {
-    let mut grantees = BTreeMap::<_, Vec<_>>::new();
-    for (&id, entry) in &tracker.entries {
-        if entry.info.facts.gpus.as_ref().is_some_and(|gpus| !gpus.is_empty()) {
-            grantees.entry(id).or_default();
-        }
-        for (position, assignment) in mapping.assignments.iter().enumerate() {
-            if entry.is_named_in(assignment) {
-                grantees.entry(id).or_default().push(position);
+fn find_grantees(tracker: &Tracker, mapping: &Mapping) -> BTreeMap<JobId, BTreeSet<usize>> {
+    let has_gpus =
+        |job: &TrackedJob| job.info.facts.gpus.as_ref().is_some_and(|all| !all.is_empty());
+    let by_facts = tracker.entries.iter().filter(|(_, job)| has_gpus(job) && job.is_inspected);
+    let mut grantees: BTreeMap<_, _> = by_facts.map(|(&id, _)| (id, BTreeSet::new())).collect();
+    for (position, assignment) in mapping.assignments.iter().enumerate() {
+        for (id, job) in assignment.names().flat_map(|name| tracker.named(name)) {
+            if job.is_inspected && job.is_named_in(assignment) {
+                grantees.entry(id).or_default().insert(position);
             }
         }
     }
@@ -172,7 +180,7 @@ fn grants_of<'a>(
         if !unknown.is_empty() && !node.is_empty() {
             let (who, unknown) =
                 (giver(origin, &job.instance_name), first_few(&unknown, MAX_NAMES));
-            remarks.push(format!("{who} {unknown}, which the node does not have"));
+            remarks.push(format!("{who} {unknown}, which cannot be identified on the node"));
         }
         let count = is_whole.then_some(devices.len() + unknown.len());
         grants.push(Grant { origin, devices, count });
