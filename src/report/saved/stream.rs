@@ -87,13 +87,11 @@ impl<R: Read> JsonStream<R> {
         self.peek()?;
         let (value, length) = loop {
             let unread = &self.window[self.next..];
-            let mut values = serde_json::Deserializer::from_slice(unread).into_iter();
+            // A number that the window cuts would be misread. None goes on past one of these.
+            let end = unread.iter().rposition(|byte| b",]}".contains(byte)).map_or(0, |at| at + 1);
+            let mut values = serde_json::Deserializer::from_slice(&unread[..end]).into_iter();
             match values.next() {
-                // A number that reaches the end of the window may go on. No other value is the
-                // document's last byte.
-                Some(Ok(value)) if values.byte_offset() < unread.len() => {
-                    break (value, values.byte_offset());
-                }
+                Some(Ok(value)) => break (value, values.byte_offset()),
                 Some(Err(error)) if !error.is_eof() => {
                     // Its line and column count from the start of the value, not of the file.
                     let message = error.to_string();
@@ -133,14 +131,13 @@ mod tests {
 
     use super::*;
 
-    const LIST: &str = r#" [ 12345.5e-1 , {"né": ["\"]\u00e9", -7, null, true]},"", [] ] "#;
+    const LIST: &str = r#" [ 12345.5e-1 , {"né": ["\"]\u00e9", -7.25e+3, null, true]},"", [] ] "#;
 
-    fn items(text: &[u8], chunk_bytes: usize) -> (Vec<Value>, io::Result<()>) {
+    fn items<T: DeserializeOwned>(text: &[u8], chunk_bytes: usize) -> (Vec<Value>, io::Result<()>) {
         let (mut stream, mut items) = (JsonStream { chunk_bytes, ..JsonStream::new(text) }, vec![]);
         let outcome = stream.list(|stream| {
-            let (value, text) = stream.value::<Value>()?;
-            assert_eq!(serde_json::from_slice::<Value>(text)?, value);
-            items.push(value);
+            let (_, text) = stream.value::<T>()?;
+            items.push(serde_json::from_slice(text)?);
             Ok(())
         });
         (items, outcome)
@@ -150,8 +147,11 @@ mod tests {
     fn values_are_the_same_wherever_the_window_ends() {
         let expected: Vec<Value> = serde_json::from_str(LIST).unwrap();
         for chunk_bytes in 1..=LIST.len() {
-            let (items, outcome) = items(LIST.as_bytes(), chunk_bytes);
-            assert_eq!((&items, outcome.is_ok()), (&expected, true), "{chunk_bytes}");
+            // serde_json has other code for what it passes over.
+            for read in [items::<Value>, items::<IgnoredAny>] {
+                let (items, outcome) = read(LIST.as_bytes(), chunk_bytes);
+                assert_eq!((&items, outcome.is_ok()), (&expected, true), "{chunk_bytes}");
+            }
         }
     }
 
@@ -159,7 +159,7 @@ mod tests {
     fn a_list_that_is_cut_anywhere_gives_whole_values_and_an_error() {
         let expected: Vec<Value> = serde_json::from_str(LIST).unwrap();
         for length in 0..LIST.trim_end().len() {
-            let (items, outcome) = items(&LIST.as_bytes()[..length], 8);
+            let (items, outcome) = items::<IgnoredAny>(&LIST.as_bytes()[..length], 8);
             assert!(expected.starts_with(&items), "{length}");
             assert!(outcome.unwrap_err().to_string().contains("cut short"), "{length}");
         }

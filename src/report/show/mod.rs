@@ -43,7 +43,8 @@ impl Gaps {
             let nodes = some_of(&self.nodes_not_logged);
             sentences.push(format!("Nothing of this time is archived for {nodes}."));
         }
-        let faults = Vec::from_iter(self.faults.iter().map(|it| format!("Not read in full: {it}")));
+        let faults =
+            Vec::from_iter(self.faults.iter().map(|it| format!("Not read in full: {it}.")));
         for (all, noun) in [(&self.caveats, "more caveat"), (&faults, "more fault")] {
             sentences.extend(all.iter().take(most).cloned());
             if let more @ 1.. = all.len().saturating_sub(most) {
