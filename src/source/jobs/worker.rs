@@ -20,6 +20,7 @@ use super::settings::Settings;
 use super::usage::meter::UsageMeter;
 use super::usage::total::UsageTotal;
 use super::user_names::JobUserNames;
+use crate::os::clock::thread_cpu_time;
 use crate::os::inotify::WatchDenials;
 use crate::os::rate_limit::RateLimit;
 use crate::source::gpu::Gpu;
@@ -31,7 +32,7 @@ const OPENING_SLICE: Duration = Duration::from_millis(200);
 /// A pass that takes longer than this makes the list of jobs stale. The list does not age between
 /// passes, since any change to the cgroups starts one.
 const PASS_LIMIT: Duration = Duration::from_secs(3);
-/// However fast cgroups change, the search for jobs takes a tenth of the time at most.
+/// However fast cgroups change, passes take a tenth of a CPU at most, besides the follow-ups.
 const DUTY: u32 = 10;
 /// The least and the most that one pass counts against that. The most lets a new job show within a
 /// second.
@@ -103,8 +104,8 @@ impl JobsWorker {
                 .update(|publication| _ = publication.fresh_until.get_or_insert(limit));
             let earlier = last_settings.replace(settings.clone());
             let is_reconfigured = earlier.is_none_or(|earlier| !Arc::ptr_eq(&earlier, &settings));
+            let cpu_time = self.pass_cpu_time();
             self.find_jobs(&settings, is_reconfigured, now);
-            let search_time = now.elapsed();
             if Instant::now() < limit {
                 self.enter_jobs(&settings, is_reconfigured, changed);
                 self.gpus.enter(&self.finder.tracker, &self.links.accounting, changed);
@@ -117,13 +118,19 @@ impl JobsWorker {
             } else {
                 (changed, self.is_unfinished) = (Changed::DuringStall, true);
             }
-            passes.spend(now, (search_time * DUTY).clamp(COSTS.0, COSTS.1));
+            let cost = self.pass_cpu_time().saturating_sub(cpu_time);
+            passes.spend(now, (cost * DUTY).clamp(COSTS.0, COSTS.1));
             std::thread::sleep(passes.ready_at(now).saturating_duration_since(Instant::now()));
             self.wait();
         }
         if let Some(settings) = last_settings {
             self.stop(&settings, changed);
         }
+    }
+
+    /// The thread's CPU time so far, without that of the follow-ups, which have their own limit.
+    fn pass_cpu_time(&self) -> Duration {
+        thread_cpu_time().saturating_sub(self.finder.follow_up_time)
     }
 
     fn wait(&mut self) {
@@ -178,7 +185,7 @@ impl JobsWorker {
                 let Some(job) = tracker.entries.get_mut(&id) else { continue };
                 resumed.extend(self.restart.resume(job).map(|progress| (id, progress)));
             }
-            tracker.newly_described.extend(resumed.keys());
+            tracker.to_inspect.extend(resumed.keys());
             self.is_unfinished |= !resumed.is_empty();
         }
         self.read_usage();

@@ -14,7 +14,9 @@ use super::scan::CgroupScan;
 use super::schedule::Schedule;
 use super::tracker::{Departure, JobId, Tracker};
 use super::watch::{CgroupWatches, ChangedDirectory, Changes, WatchGroup};
+use crate::os::clock::thread_cpu_time;
 use crate::os::cpulist::CpuList;
+use crate::os::rate_limit::RateLimit;
 use crate::os::sysroot::Sysroot;
 use crate::source::jobs::settings::{Glob, MAX_JOBS, Settings};
 
@@ -27,6 +29,9 @@ const POLL_INTERVAL: Duration = Duration::from_millis(800);
 const IDLE_POLL_INTERVAL: Duration = Duration::from_secs(2);
 /// The longest that one pass spends on inspecting jobs. The rest wait for the next pass.
 const INSPECTION_SLICE: Duration = Duration::from_millis(50);
+/// Inspections that no event has asked for take a twentieth of a CPU at most. They have a limit of
+/// their own, so that they never keep an event waiting.
+const FOLLOW_UP_DUTY: u32 = 20;
 
 pub struct JobFinder {
     sysroot: Sysroot,
@@ -37,6 +42,9 @@ pub struct JobFinder {
     pub cpu_use: CpuUse,
     /// Whether the last scan found a directory in which the scheduler makes its jobs' cgroups.
     pub has_found_scheduler: bool,
+    /// The CPU time that has gone on inspections which no event had asked for.
+    pub follow_up_time: Duration,
+    follow_ups: RateLimit,
     schedule: Schedule,
     cores: Cores,
     online: Option<CpuList>,
@@ -59,6 +67,8 @@ impl JobFinder {
             tasks: TaskReaders::default(),
             cpu_use: CpuUse::default(),
             has_found_scheduler: false,
+            follow_up_time: Duration::ZERO,
+            follow_ups: RateLimit::new(Duration::from_secs(1)),
             schedule: Schedule::default(),
             cores: Cores::default(),
             online: None,
@@ -85,7 +95,8 @@ impl JobFinder {
 
     /// When [`Self::update`] is next due, if no event comes.
     pub fn deadline(&self) -> Option<Instant> {
-        let (jobs, listed) = (self.schedule.deadline(), self.announcements.deadline());
+        let jobs = self.schedule.deadline().map(|due| self.follow_ups.ready_at(due));
+        let listed = self.announcements.deadline();
         [self.next_scan(), jobs, listed, self.cpu_use.review_at].into_iter().flatten().min()
     }
 
@@ -220,14 +231,13 @@ impl JobFinder {
         if changes.concerns_all_jobs {
             tracker.entries.keys().for_each(|&id| schedule.make_due(id, now));
         }
-        for id in std::mem::take(&mut tracker.newly_described) {
-            schedule.make_due(id, now);
-        }
         let mut inspector = Inspector { sysroot, watches, cores, now };
         let (mut inspected, start) = (BTreeSet::new(), Instant::now());
         while start.elapsed() < INSPECTION_SLICE {
             let changed = tracker.to_inspect.pop_last();
-            let Some(id) = changed.or_else(|| schedule.first_due(now)) else { break };
+            let due = || schedule.first_due(now).filter(|_| self.follow_ups.is_ready(now));
+            let Some(id) = changed.or_else(due) else { break };
+            let cpu_time = thread_cpu_time();
             let Some(job) = tracker.entries.get_mut(&id) else {
                 schedule.forget(id);
                 continue;
@@ -243,7 +253,13 @@ impl JobFinder {
                 Err(problem) => self.job_problems.insert(id, problem),
             };
             self.tasks.waiting.extend(job.next_question(id, inspector.sysroot));
-            changed.inspect(|&id| schedule.note_change(id, now));
+            if changed.is_some() {
+                schedule.note_change(id, now);
+            } else {
+                let cost = thread_cpu_time().saturating_sub(cpu_time);
+                self.follow_up_time += cost;
+                self.follow_ups.spend(now, cost * FOLLOW_UP_DUTY);
+            }
             schedule.note_inspection(id, now);
             tracker.note_change(id);
             inspected.insert(id);

@@ -30,10 +30,8 @@ pub struct Tracker {
     pub entries: BTreeMap<JobId, TrackedJob>,
     /// Rises when any job comes, goes or changes, or when a process may have moved.
     pub revision: u64,
-    /// The jobs that have to be inspected, since their directories or records have changed.
+    /// The jobs that have to be inspected, since their directories, records or facts have changed.
     pub to_inspect: BTreeSet<JobId>,
-    /// The jobs that have to be inspected once, since their tasks have said more of them.
-    pub newly_described: BTreeSet<JobId>,
     /// The jobs that have gone since this was last emptied.
     pub departures: Vec<Departure>,
     /// How many jobs there was no room for since this was last reset.
@@ -107,7 +105,7 @@ impl Tracker {
         let has_new_number = self.entries.get(&id).is_some_and(|job| job.number < answer.number);
         let is_news = has_new_number || answer.task.is_some();
         self.edit(id, |job| job.take_answer(answer));
-        self.newly_described.extend(is_news.then_some(id));
+        self.to_inspect.extend(is_news.then_some(id));
     }
 
     pub fn remove(&mut self, id: JobId, has_ended: bool) {
