@@ -15,7 +15,7 @@ mod sys;
 
 use std::error::Error;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 use std::time::Instant;
 
 use parking_lot::Mutex;
@@ -59,6 +59,9 @@ struct AgentState {
     namespace: Exchange,
     lock: Arc<Mutex<LockStats>>,
     config: Mutex<ConfigState>,
+    /// A signal and the end of pmcd's pipe may both ask for a stop, and the process ends when either
+    /// returns. So the second waits for the first.
+    stopped: Once,
 }
 
 #[derive(Default)]
@@ -159,6 +162,7 @@ fn assemble(
         namespace: Exchange::new(waker.clone()),
         lock: lock.stats.clone(),
         config: Mutex::default(),
+        stopped: Once::new(),
     });
     let (gated, asked, waker) = (agent.clone(), agent.clone(), waker.clone());
     watcher.start(WatcherHooks {
@@ -192,7 +196,7 @@ impl AgentState {
 
     fn stop(&self) {
         // The jobs source stops before those from which it takes its last readings.
-        self.sources.iter().rev().for_each(|source| source.stop());
+        self.stopped.call_once(|| self.sources.iter().rev().for_each(|source| source.stop()));
     }
 }
 

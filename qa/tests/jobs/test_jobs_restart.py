@@ -1,6 +1,7 @@
 """What is kept of jobs when the agent stops, crashes or the node reboots."""
 
 import os
+import signal
 import time
 
 import pytest
@@ -70,6 +71,8 @@ def test_a_running_job_keeps_its_totals_across_a_stop_but_not_a_crash(pmcd, batc
     first = wait_for_usage(pmcd, "job_1", "event.faults.value")
     # No fetch reads these before the agent stops.
     workload.fault(20_000)
+    # At a shutdown the agent gets a signal just as pmcd closes its pipe.
+    os.kill(pmcd.agent_pid(), signal.SIGTERM)
     pmcd.halt()
     pmcd.start(config)
     second = wait_for_usage(pmcd, "job_1", "event.faults.value")

@@ -28,7 +28,7 @@ const RETRY: Duration = Duration::from_secs(60);
 #[serde(rename_all = "snake_case")]
 enum Entry {
     Ended(Arc<EndedRun>),
-    Steps(SavedSteps),
+    Steps(Box<SavedSteps>),
     Running(Box<SavedJob>),
     /// An agent has taken up the running jobs above this line, so their totals are out of date.
     Resumed,
@@ -64,7 +64,7 @@ pub struct Restart {
     boot: Option<Arc<str>>,
     /// The jobs that the last agent left and that have not been found yet.
     running: Vec<SavedJob>,
-    steps: BTreeMap<u32, SavedSteps>,
+    steps: BTreeMap<u32, Box<SavedSteps>>,
     retry_at: Option<Instant>,
 }
 
@@ -137,10 +137,10 @@ impl Restart {
         job: &TrackedJob,
         earlier: UsageTotal,
         present: Option<UsageTotal>,
-    ) -> SavedSteps {
+    ) -> Box<SavedSteps> {
         let present = job.cgroups.directories.first().cloned().zip(present);
         let (boot, at) = (self.boot.clone(), clock::monotonic());
-        SavedSteps { boot, run: job.info.run, at, earlier, present }
+        Box::new(SavedSteps { boot, run: job.info.run, at, earlier, present })
     }
 
     /// Saves what a job has used in its cgroups, of which one has just gone.

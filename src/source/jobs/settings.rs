@@ -137,15 +137,11 @@ impl TryFrom<String> for Glob {
 }
 
 impl Glob {
-    /// The pattern that matches just one directory.
-    pub fn of(directory: &Path) -> Option<Self> {
-        let names = components(directory.to_str()?).ok()?;
-        Some(Self(names.into_iter().map(|name| GlobLevel::Named(name.to_owned())).collect()))
-    }
-
     /// `pattern` below a directory, whose own name is taken as it is.
     pub fn below(directory: &Path, pattern: &str) -> Option<Self> {
-        Some(Self([Self::of(directory)?.0, Self::try_from(format!("/{pattern}")).ok()?.0].concat()))
+        let names = components(directory.to_str()?).ok()?;
+        let levels = names.into_iter().map(|name| GlobLevel::Named(name.to_owned()));
+        Some(Self(levels.chain(Self::try_from(format!("/{pattern}")).ok()?.0).collect()))
     }
 }
 

@@ -183,7 +183,7 @@ impl JobsWorker {
             let tracker = &mut self.finder.tracker;
             for &id in &self.inspected {
                 let Some(job) = tracker.entries.get_mut(&id) else { continue };
-                resumed.extend(self.restart.resume(job).map(|progress| (id, progress)));
+                resumed.extend(self.restart.resume(job).map(|progress| (id, Box::new(progress))));
             }
             tracker.to_inspect.extend(resumed.keys());
             self.is_unfinished |= !resumed.is_empty();

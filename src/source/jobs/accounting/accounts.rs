@@ -24,7 +24,7 @@ pub type Shares = FxHashMap<JobId, JobShare>;
 
 pub enum JobChange {
     /// A job has come or changed. One that an earlier agent has charged comes with its totals.
-    Updated(JobId, Box<JobInfo>, Option<Progress>),
+    Updated(JobId, Box<JobInfo>, Option<Box<Progress>>),
     /// The job may be so short that this is the first word of it.
     Ended(JobId, Box<JobInfo>, JobEnd),
     /// The job has not ended, but the config no longer matches it. No totals are kept.
@@ -85,7 +85,9 @@ impl Accounts {
 
     pub fn change(&mut self, change: JobChange, clocks: JobClocks) {
         match change {
-            JobChange::Updated(id, info, earlier) => self.update(id, *info, earlier, clocks),
+            JobChange::Updated(id, info, earlier) => {
+                self.update(id, *info, earlier.map(|boxed| *boxed), clocks)
+            }
             JobChange::Ended(id, info, end) => {
                 self.update(id, *info, None, clocks);
                 let ending = self.remove(id).map(|job| EndingJob { job, end, clocks });

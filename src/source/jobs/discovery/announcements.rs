@@ -2,16 +2,16 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::ErrorKind;
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use super::job::Announcement;
 use super::mapping::{self, Mapping};
-use super::scan::CgroupScan;
 use super::tracker::Tracker;
-use super::watch::{CgroupWatches, Changes, Interest};
+use super::watch::{CgroupWatches, Changes, Interest, PatternTail};
 use crate::os::sysroot::Sysroot;
 use crate::slurm::record::{self, Record};
-use crate::source::jobs::settings::{Glob, MAX_JOBS, Settings};
+use crate::source::jobs::settings::{GlobLevel, MAX_JOBS, Settings};
 
 /// For how long a job is in a mapping file with neither a cgroup nor a record before it counts as
 /// an allocation without a step. Every job is so for a moment, at its start and at its end.
@@ -63,11 +63,7 @@ impl Announcements {
         if changes.needs_scan {
             let mut present = BTreeSet::new();
             if is_on {
-                // This is done only to set watches, since the directories may be made later.
-                let glob = Glob::of(&record::directory(settings.mapping_path()));
-                CgroupScan::new(sysroot, watches).all(glob.as_slice());
-                watches.add(&mapping, Interest::Mapping);
-                watches.add(&directory, Interest::Records);
+                watch_directories(&mapping, &directory, watches);
                 let entries = std::fs::read_dir(&directory).into_iter().flatten().flatten();
                 let named = entries.filter_map(|e| e.file_name().to_str()?.parse::<u32>().ok());
                 present.extend(named.take(2 * MAX_JOBS));
@@ -137,4 +133,18 @@ impl Announcements {
             }
         }
     }
+}
+
+/// Watches the two directories, and those in which they will be made if they are missing.
+fn watch_directories(mapping: &Path, records: &Path, watches: &mut CgroupWatches) {
+    let missing = mapping.ancestors().skip(1).take_while(|parent| !parent.is_dir());
+    let mut children = Vec::from_iter([records, mapping].into_iter().chain(missing));
+    // The outermost comes first, so that nothing is made unnoticed between two watches.
+    while let Some(child) = children.pop() {
+        let Some((parent, name)) = child.parent().zip(child.file_name()) else { continue };
+        let levels = vec![GlobLevel::Named(name.to_string_lossy().into())];
+        watches.add(parent, Interest::Pattern(PatternTail { rank: 0, levels }));
+    }
+    watches.add(mapping, Interest::Mapping);
+    watches.add(records, Interest::Records);
 }
