@@ -5,14 +5,14 @@ The layout is version 2 of LOGARCHIVE(5), and the descriptors are those of the r
 
 import functools
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from harness import golden
 
 MAGIC, META, INDEX = 0x50052602, -1, -2
-TYPE_DESC, TYPE_INDOM = 1, 2
+TYPE_DESC, TYPE_INDOM, TYPE_LABEL, LABEL_INSTANCES = 1, 2, 3, 32
 NO_INDOM = NO_INSTANCE = 0xFFFFFFFF
 PACKING = {"32": "i", "U32": "I", "64": "q", "U64": "Q", "double": "d"}
 # pmlogger adds an index entry after this many bytes.
@@ -94,6 +94,15 @@ class ArchiveWriter:
         self.data += framed(stamp(time) + record(sample))
         self.last = time
 
+    def label_owners(self, time: float, metric: str, owners: Mapping[int, int]) -> None:
+        """Gives instances of a metric that has been added a `uid` label, by their ids."""
+        fields = struct.pack(">III", LABEL_INSTANCES, descriptors()[metric].indom, len(owners))
+        for instance, uid in owners.items():
+            text = b'{"uid":%d}' % uid
+            place = struct.pack(">IHBBHH", 1, 2, 3, LABEL_INSTANCES, 7, len(text) - 8)
+            fields += struct.pack(">II", instance, len(text)) + text + place
+        self.meta += framed(struct.pack(">I", TYPE_LABEL) + stamp(time) + fields)
+
     def files(self, host: str) -> dict[str, bytes]:
         """By suffix."""
         index = self.index + self._entry(self.last, len(self.meta))
@@ -127,6 +136,15 @@ class ArchiveWriter:
             names += name.encode() + b"\0"
         table = struct.pack(f">{2 + 2 * len(ids)}I", indom, len(ids), *ids, *offsets)
         self.meta += framed(struct.pack(">I", TYPE_INDOM) + stamp(time) + table + names)
+
+
+def save(base: Path, host: str, samples: Iterable[tuple[float, Sample]]) -> Path:
+    """An archive of at least one sample, each with its time."""
+    timed = list(samples)
+    writer = ArchiveWriter(timed[0][0])
+    for time, sample in timed:
+        writer.add(time, sample)
+    return writer.save(base, host)
 
 
 def record(sample: Sample) -> bytes:

@@ -220,6 +220,14 @@ class SimulatedAgent:
             self.tick(now)
 
 
+def with_boot(node: str, _now: int, sample: Values) -> Values:
+    """An `edit` for `write` that adds the ids of the boot, which release 0.2 did not have."""
+    sample["boot"][SINGULAR] = f"boot of {node}"
+    for prefix in "job", "job.ended":
+        sample[f"{prefix}.boot"] = dict.fromkeys(sample[f"{prefix}.id"], f"boot of {node}")
+    return sample
+
+
 def watts(gpu_load: float) -> float:
     return 60 + 500 * gpu_load
 

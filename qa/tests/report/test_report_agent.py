@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import sys
 import time
 from pathlib import Path
@@ -242,3 +243,71 @@ def test_gpu_time_by_thread_of_a_flight_and_of_a_job(pmcd, root):
         r"(?s)Threads +[\d.]+ms in detector.*GPU time by thread.*detector +\d+ python3", text
     )
     assert re.search(r'class="end row"[^>]*>detector<', (pmcd.dir / "flight.html").read_text())
+
+
+def test_jobs_are_the_same_in_what_pmlogger_pmlogextract_and_pmlogger_daily_make(pmcd):
+    """Two loggers overlap, one with a metric in a record of its own. A third takes over from them."""
+    pmcd.start(CONFIG + f'[jobs]\ncgroups = ["{pmcd.dir}/batch/job_*"]\nkeep_ended = "2s"\n')
+    dropins.install(pmcd)
+    top, seconds = pmcd.dir / "archives", {"1": 0.25, "2": 0.5, "3": 1.5}
+
+    def work(job, share, archive):
+        if not (usage := pmcd.dir / f"batch/job_{job}/cpu.stat").exists():
+            fake_job(usage.parent)
+        usage.with_name("draft").write_text(f"usage_usec {seconds[job] * share * 1e6:.0f}\n")
+        usage.with_name("draft").replace(usage)
+        used = seconds[job] * share * 1e9
+        wait_for(lambda: pmcd.value("hwperf.job.cpu.time", f"job_{job}") == used, "its CPU time")
+        taken = dropins.samples_in(pmcd, archive)
+        wait_for(lambda: dropins.samples_in(pmcd, archive) > taken + 1, "samples")
+
+    def end(job, archive):
+        (pmcd.dir / f"batch/job_{job}").rename(pmcd.dir / f"batch/.gone{job}")
+        whole_report(job, archive)
+
+    with dropins.default_logger(pmcd, 0.25) as first:
+        work("3", 0.5, first)
+        with pmcd.logger("hwperf.job.cpu.time", interval="100 msec") as side:
+            work("1", 1, first)
+            end("1", first)
+        with dropins.default_logger(pmcd, 0.2) as overlapping:
+            work("2", 0.5, overlapping)
+    with dropins.default_logger(pmcd, 0.25) as second:
+        for job in "23":
+            work(job, 1, second)
+            end(job, second)
+
+    def file(directory, **names):
+        (top / directory).mkdir(parents=True)
+        for name, archive in names.items():
+            for part in archive.parent.glob(f"{archive.name}.*"):
+                shutil.copy(part, top / directory / f"{name}{part.suffix}")
+        return top / directory
+
+    def ranked(directory, since=0, until=4e9):
+        result = report_json("-a", directory, "--since", since, "--until", until)
+        assert result["faults"] == []
+        rows = [row for row in result["jobs"] if not row["job"]["running"]]
+        return sorted((row["job"]["id"], row["job"]["nodes"], row["totals"]["cpu_seconds"]) for row in rows)
+
+    file("loggers", first=first, second=second, side=side, overlapping=overlapping)
+    extracted = file("extracted")
+    pmcd.run("pmlogextract", "-V", 3, "-v", 20, first, second, extracted / "merged")
+    pmcd.run("pmlogextract", "-s", 7, first, extracted / "excerpt")
+    (rule := pmcd.dir / "rename").write_text('global { hostname -> "renamed.example.org" }\n')
+    pmcd.run(dropins.PROGRAMS / "pmlogrewrite", "-c", rule, second, file("renamed", first=first) / "second")
+
+    day = time.strftime("%Y%m%d", time.localtime(time.time() - 86400))
+    daily = file("daily", **{f"{day}.00.10": first, f"{day}.12.00": second})
+    (control := pmcd.dir / "control").write_text(f"$version=1.1\nLOCALHOSTNAME n n {daily} -c none\n")
+    (log := pmcd.dir / "log/pmlogger/daily.log").parent.mkdir()
+    pmcd.run(dropins.PROGRAMS / "pmlogger_daily", "-c", control, "-l", log, "-f", "-D", "-x", 0)
+    assert sorted(one.name for one in daily.glob(f"{day}*")) == [
+        f"{day}.{suffix}" for suffix in ("0.xz", "index", "meta.xz")
+    ], log.read_text()
+
+    expected = [(job, 1, approx(used)) for job, used in seconds.items()]
+    cut = report_json(2, "-a", daily)["job"]["start"] + 0.1
+    for directory in *top.iterdir(), top:
+        assert ranked(directory) == expected, directory
+        assert [ranked(directory, until=cut), ranked(directory, cut)] == [expected[:1], expected[1:]]

@@ -96,6 +96,11 @@ impl Joiner<'_> {
         let mut keys = FxHashSet::default();
         parts.retain(|one| keys.insert(one.part.key));
 
+        // Nothing shows that the others are not of the same runs, logged under another host name.
+        if parts.iter().any(|one| one.part.is_identified) {
+            parts.retain(|one| one.part.is_identified);
+        }
+
         // Those that say whose they are come first, so that the others have a choice.
         sort_by_start(&mut parts);
         parts.sort_by_key(|one| (one.job().uid.is_none(), one.job().cluster.is_none()));

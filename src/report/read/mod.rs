@@ -317,15 +317,25 @@ impl Archived {
         counted(self.machines.len(), "node")
     }
 
-    /// The nodes that have archives, but none of this time.
-    pub fn nodes_not_logged(&self, span: TimeSpan) -> Vec<String> {
+    /// The name of each node that logs what the query is about, and whether it did in this time.
+    fn logging(&self, span: TimeSpan) -> impl Iterator<Item = (&str, bool)> {
         let needs_jobs = self.query.subject != Subject::Nodes;
-        let silent = self.machines.iter().filter_map(|hosts| {
+        self.machines.iter().filter_map(move |hosts| {
             let logged =
                 hosts.iter().filter_map(|&host| self.hosts[host].has_logged(span, needs_jobs));
-            (logged.max() == Some(false)).then(|| self.hosts[hosts[0]].name.clone())
-        });
-        let mut silent: Vec<_> = silent.collect();
+            Some((&*self.hosts[hosts[0]].name, logged.max()?))
+        })
+    }
+
+    /// How many nodes have archives of this time.
+    pub fn nodes_logged(&self, span: TimeSpan) -> usize {
+        self.logging(span).filter(|&(_, has_logged)| has_logged).count()
+    }
+
+    /// The nodes that have archives, but none of this time.
+    pub fn nodes_not_logged(&self, span: TimeSpan) -> Vec<String> {
+        let silent = self.logging(span).filter(|&(_, has_logged)| !has_logged);
+        let mut silent: Vec<_> = silent.map(|(name, _)| name.to_owned()).collect();
         silent.sort_by_cached_key(|name| natural_key(name));
         silent
     }

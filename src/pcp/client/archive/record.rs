@@ -51,9 +51,13 @@ impl ArchiveRecord {
         Some(Self { time, bytes, sets })
     }
 
-    /// A mark, which stands for a break in the logging, has no metrics.
-    pub fn is_empty(&self) -> bool {
-        self.sets.is_empty()
+    /// A mark, which stands for a break in the logging, has none.
+    pub fn metric_count(&self) -> usize {
+        self.sets.len()
+    }
+
+    pub fn shares_a_metric_with(&self, other: &Self) -> bool {
+        self.sets.keys().any(|id| other.sets.contains_key(id))
     }
 
     pub fn has(&self, metric: &MetricInfo) -> bool {

@@ -59,7 +59,8 @@ impl SurveyedArchive {
         }
         let mut records = self.archive.records_from(&self.label, span.start);
         let records = std::iter::from_fn(|| records.next_record().ok().flatten());
-        let mut times = records.filter(|record| !record.is_empty()).map(|record| record.time);
+        let mut times =
+            records.filter(|record| record.metric_count() > 0).map(|record| record.time);
         times.find(|&time| time >= span.start).is_some_and(is_inside)
     }
 }

@@ -1,12 +1,12 @@
-//! A place in one archive, with a view of the records that come next.
+//! A place in one archive, with a view of the samples that come next.
 
 use std::collections::VecDeque;
 use std::io;
 
 use super::hardware::HardwareMetrics;
 use super::jobs::JobMetrics;
-use super::sample::{ArchivedMetrics, LoggedSample};
-use crate::pcp::client::archive::{ArchiveRecord, RecordReader};
+use super::sample::{ArchivedMetrics, LoggedSample, SampleRecords};
+use crate::pcp::client::archive::RecordReader;
 use crate::report::read::Subject;
 use crate::report::read::archives::SurveyedArchive;
 use crate::report::series::TimeSpan;
@@ -19,8 +19,8 @@ pub struct ArchiveCursor<'a> {
     /// `None` once it has no more.
     records: Option<RecordReader>,
     wanted: TimeSpan,
-    /// Those that hold a metric of ours.
-    ahead: VecDeque<ArchiveRecord>,
+    /// Of the records that hold a metric of ours. Until there are no more, the last may lack some.
+    ahead: VecDeque<SampleRecords>,
     /// Of the last record that could be decoded.
     last_time: f64,
     /// Each with the time up to which the archive could be read.
@@ -53,12 +53,15 @@ impl<'a> ArchiveCursor<'a> {
 
     /// Makes [`Self::samples`] have so many, if the archive has.
     pub fn look_ahead(&mut self, count: usize) {
-        while let Some(records) = self.records.as_mut().filter(|_| self.ahead.len() < count) {
+        while let Some(records) = self.records.as_mut().filter(|_| self.ahead.len() <= count) {
             match records.next_record() {
                 Ok(Some(record)) if record.time <= self.wanted.end => {
                     self.last_time = record.time;
                     if record.time >= self.wanted.start && self.metrics.is_in(&record) {
-                        self.ahead.push_back(record);
+                        match self.ahead.back_mut().filter(|last| last.goes_on_with(&record)) {
+                            Some(last) => last.push(record),
+                            None => self.ahead.push_back(SampleRecords::new(record)),
+                        }
                     }
                 }
                 Ok(Some(_)) if !self.archive.extent.is_ordered => {}
@@ -70,11 +73,11 @@ impl<'a> ArchiveCursor<'a> {
 
     /// The next, and those that have been looked ahead at. There is none at the end.
     pub fn samples(&self) -> impl Iterator<Item = LoggedSample<'_>> {
-        self.ahead.iter().map(|record| LoggedSample::new(&self.metrics, record))
+        self.ahead.iter().map(|sample| LoggedSample::new(&self.metrics, sample))
     }
 
     pub fn next_time(&self) -> Option<f64> {
-        self.ahead.front().map(|record| record.time)
+        self.ahead.front().map(|sample| sample.time)
     }
 
     pub fn advance(&mut self) {

@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use rustc_hash::FxHashMap;
 
-use super::sample::{ArchivedMetrics, Cadence, LoggedSample};
+use super::sample::{ArchivedMetrics, Cadence, LoggedSample, SampleRecords};
 use super::sources::{self, Behaviour, BoundSource, Combination};
 use crate::pcp::client::MetricInfo;
 use crate::report::account::{Increment, Quantity};
@@ -152,7 +152,15 @@ impl HardwareReader {
                 history.bases.extend(sample.numbers(metric).into_iter().flatten());
             }
         }
-        let Some(values) = sample.numbers(&bound.metric) else { return increments };
+        let Some((values, time)) = sample.numbers(&bound.metric).zip(sample.time_of(&bound.metric))
+        else {
+            return increments;
+        };
+        // The samples of two loggers are in order, but the records within them need not be.
+        let is_overtaken = |last: f64| time < last && last - time < SampleRecords::LONGEST_SECONDS;
+        if history.cadence.last.is_some_and(is_overtaken) {
+            return increments;
+        }
         history.is_logged_with_bases |= has_bases;
         let awaits_bases =
             bound.bases.as_ref().is_some_and(|bases| !bases.is_empty()) && history.bases.is_empty();
@@ -176,7 +184,7 @@ impl HardwareReader {
                 }
             }
             let now = InstanceReading {
-                time: sample.time,
+                time,
                 value: value * source.factor,
                 base: history.bases.get(&instance).copied(),
                 name: name.clone(),
@@ -191,7 +199,7 @@ impl HardwareReader {
             });
             increments.push(HardwareIncrement { part: source.part.zip(name), owner, increment });
         }
-        history.cadence.note(sample.time);
+        history.cadence.note(time);
         increments
     }
 }

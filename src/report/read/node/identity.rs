@@ -5,10 +5,10 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::cursor::ArchiveCursor;
 use super::sample::{LoggedSample, SAME_TIME_SECONDS};
 use crate::pcp::client::archive::LoggedValue;
-use crate::report::read::fingerprint;
+use crate::report::read::{MARGIN_SECONDS, fingerprint};
 
 /// Enough for a few samples of metrics that are logged ten times less often than others.
-const COMPARED_RECORDS: usize = 40;
+const COMPARED_SAMPLES: usize = 40;
 /// These change only at a restart, and do not come back.
 const IDENTIFIERS: [&str; 4] = ["boot", "pid", "job.run", "job.boot"];
 /// These fall only at a restart.
@@ -40,8 +40,11 @@ type Readings = FxHashMap<u32, Vec<(f64, f64)>>;
 fn readings(cursor: &ArchiveCursor, name: &str) -> Readings {
     let mut readings = Readings::default();
     for sample in cursor.samples() {
+        let Some(time) = sample.metrics.get(name).and_then(|metric| sample.time_of(&metric)) else {
+            continue;
+        };
         for (instance, value) in sample.named(name) {
-            readings.entry(instance).or_default().push((sample.time, as_number(value)));
+            readings.entry(instance).or_default().push((time, as_number(value)));
         }
     }
     readings
@@ -65,10 +68,16 @@ impl Comparison {
             let count = if next_time <= time + SAME_TIME_SECONDS {
                 if value == next { &mut self.copies } else { &mut self.misfits }
             } else {
-                let is_unbroken =
-                    |last: &f64| if is_identifier { *last == next } else { *last <= next };
-                let last = after.checked_sub(1).map(|before| theirs[before].1).filter(is_unbroken);
-                let Some(last) = last else { continue };
+                let Some(before) = after.checked_sub(1) else { continue };
+                let (last_time, last) = theirs[before];
+                // In a long gap a counter may have begun again, and then passed its former value.
+                let is_unbroken = match is_identifier {
+                    true => last == next,
+                    false => last <= next && next_time - last_time <= MARGIN_SECONDS,
+                };
+                if !is_unbroken {
+                    continue;
+                }
                 if (last..=next).contains(&value) { &mut self.fitting } else { &mut self.misfits }
             };
             *count += 1;
@@ -92,8 +101,8 @@ impl Comparison {
 /// Whether two archives that have records of the same time cannot both be of one running machine,
 /// as those of two called localhost, or of two flights of a robot with no clock.
 pub fn contradict(a: &mut ArchiveCursor, b: &mut ArchiveCursor) -> bool {
-    a.look_ahead(COMPARED_RECORDS);
-    b.look_ahead(COMPARED_RECORDS);
+    a.look_ahead(COMPARED_SAMPLES);
+    b.look_ahead(COMPARED_SAMPLES);
     let identifiers = Comparison::of(a, b, &IDENTIFIERS, true);
     let counters = Comparison::of(a, b, &COUNTERS, false);
     // A young agent that restarts can make one reading seem out of place.

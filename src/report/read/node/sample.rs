@@ -1,4 +1,4 @@
-//! An archive's metrics and instances by name, and one record's values.
+//! An archive's metrics and instances by name, and one sample's values.
 
 use std::borrow::Cow;
 use std::cell::RefCell;
@@ -108,31 +108,64 @@ impl ArchivedMetrics {
     }
 }
 
+/// The records that pmlogger wrote one after the other when several groups of metrics were due.
+pub struct SampleRecords {
+    /// That of the record with most metrics.
+    pub time: f64,
+    records: Vec<ArchiveRecord>,
+}
+
+impl SampleRecords {
+    /// How long fetching all the groups may take.
+    pub const LONGEST_SECONDS: f64 = 0.5;
+
+    pub fn new(first: ArchiveRecord) -> Self {
+        Self { time: first.time, records: vec![first] }
+    }
+
+    pub fn goes_on_with(&self, next: &ArchiveRecord) -> bool {
+        (0.0..Self::LONGEST_SECONDS).contains(&(next.time - self.records[0].time))
+            && !self.records.iter().any(|record| record.shares_a_metric_with(next))
+    }
+
+    pub fn push(&mut self, next: ArchiveRecord) {
+        if self.records.iter().all(|record| record.metric_count() < next.metric_count()) {
+            self.time = next.time;
+        }
+        self.records.push(next);
+    }
+}
+
 #[derive(Clone, Copy)]
 pub struct LoggedSample<'a> {
     pub time: f64,
     pub metrics: &'a ArchivedMetrics,
-    record: &'a ArchiveRecord,
+    records: &'a [ArchiveRecord],
 }
 
 impl<'a> LoggedSample<'a> {
-    pub fn new(metrics: &'a ArchivedMetrics, record: &'a ArchiveRecord) -> Self {
-        Self { time: record.time, metrics, record }
+    pub fn new(metrics: &'a ArchivedMetrics, sample: &'a SampleRecords) -> Self {
+        Self { time: sample.time, metrics, records: &sample.records }
     }
 
-    /// Whether the metric is logged in this record, with values or without.
+    /// Of the record that has the metric, with values or without.
+    pub fn time_of(&self, metric: &MetricInfo) -> Option<f64> {
+        self.records.iter().find(|record| record.has(metric)).map(|record| record.time)
+    }
+
     pub fn has(&self, metric: &MetricInfo) -> bool {
-        self.record.has(metric)
+        self.time_of(metric).is_some()
     }
 
     /// By instance, with times in seconds and sizes in bytes. `None` if the metric is not logged in
-    /// this record.
+    /// this sample.
     pub fn values(
         &self,
         metric: &MetricInfo,
     ) -> Option<impl Iterator<Item = (u32, LoggedValue<'a>)> + use<'a>> {
         let scale = base_units(metric);
-        Some(self.record.values(metric)?.map(move |(instance, value)| match value {
+        let values = self.records.iter().find_map(|record| record.values(metric))?;
+        Some(values.map(move |(instance, value)| match value {
             LoggedValue::Number(number) => (instance, LoggedValue::Number(number * scale)),
             text => (instance, text),
         }))
@@ -158,18 +191,18 @@ impl<'a> LoggedSample<'a> {
         }))
     }
 
-    /// The values of a metric by its name, if it is logged in this record.
+    /// The values of a metric by its name, if it is logged in this sample.
     pub fn named(&self, name: &str) -> impl Iterator<Item = (u32, LoggedValue<'a>)> + use<'a> {
         self.metrics.get(name).and_then(|metric| self.values(&metric)).into_iter().flatten()
     }
 
     pub fn instance_name(&self, metric: &MetricInfo, instance: u32) -> Option<Rc<str>> {
-        self.metrics.indoms.get(&metric.indom?)?.borrow_mut().name(instance, self.time)
+        self.metrics.indoms.get(&metric.indom?)?.borrow_mut().name(instance, self.time_of(metric)?)
     }
 
     /// From the instance's `uid` label.
     pub fn instance_owner(&self, metric: &MetricInfo, instance: u32) -> Option<u32> {
-        self.metrics.indoms.get(&metric.indom?)?.borrow_mut().owner(instance, self.time)
+        self.metrics.indoms.get(&metric.indom?)?.borrow_mut().owner(instance, self.time_of(metric)?)
     }
 }
 

@@ -16,6 +16,8 @@ pub struct RunClock {
     pub elapsed_at_appearance: f64,
     /// Whether `appeared` is the agent's own word, and not worked out from an age.
     is_appearance_logged: bool,
+    /// Whether `appeared` is known at all. The first record of a run may have only other metrics.
+    is_set: bool,
     /// The latest reading: its time, how long the run had lasted, and its age.
     time: f64,
     pub elapsed: f64,
@@ -39,11 +41,22 @@ impl RunClock {
             appeared,
             elapsed_at_appearance: unseen,
             is_appearance_logged: logged.is_some(),
+            is_set: logged.or(by_age).is_some(),
             time: appeared,
             elapsed: unseen,
             age: None,
             restarts: u32::from(logged.is_some() && unseen > LATEST_SIGHTING_SECONDS),
             steps: Vec::new(),
+        }
+    }
+
+    /// Begins again with what is known of the run by now, if it lacked that so far.
+    pub fn complete(&mut self, values: &JobValues, time: f64) {
+        let is_near = |appeared: f64| (appeared - self.appeared).abs() <= LAG_SECONDS;
+        let is_confirmed =
+            !self.is_appearance_logged && values.time("appeared").is_some_and(is_near);
+        if !self.is_set || is_confirmed && self.restarts == 0 {
+            *self = Self::new(values, time);
         }
     }
 
@@ -66,6 +79,7 @@ impl RunClock {
     pub fn restart(&mut self, values: &JobValues, time: f64) {
         let by_age = values.number("age").map(|age| time - age);
         self.appeared = values.time("appeared").or(by_age).unwrap_or(time);
+        self.is_appearance_logged = values.time("appeared").is_some();
         let since = self.appeared.min(time);
         self.elapsed += (since - self.time).max(0.0);
         (self.time, self.elapsed_at_appearance, self.age) = (since, self.elapsed, None);
@@ -74,8 +88,9 @@ impl RunClock {
 
     /// Moves it on to a record's time.
     pub fn advance(&mut self, values: &JobValues, time: f64) {
-        self.is_appearance_logged |= values.time("appeared").is_some();
         match values.number("age") {
+            // It is of a restart or a run that no record has told of yet.
+            Some(age) if self.age.is_some_and(|last| age < last - LAG_SECONDS) => {}
             Some(age) => self.set(time, self.elapsed_at_appearance + age, Some(age)),
             // Records in between, with other metrics, must not hide a step from the next age.
             None if self.age.is_some() => {}

@@ -89,16 +89,17 @@ impl FollowedRun {
 
     /// Takes note of what a record says of the run, without counting anything.
     pub fn describe(&mut self, values: &JobValues, logged: &LoggedLeaves) {
+        if let Some(start) = values.time("start") {
+            let is_estimated = self.values.time("start").is_none();
+            self.span.start = if is_estimated { start } else { self.span.start.min(start) };
+            self.run.span.start = self.span.start;
+        }
         self.values.update(values);
         // The grants may be logged only for running jobs, or only for ended ones.
         if self.logged.is_empty() {
             self.logged = logged.clone();
         } else if !Rc::ptr_eq(&self.logged, logged) && !logged.is_subset(&self.logged) {
             Rc::make_mut(&mut self.logged).extend(logged.iter().cloned());
-        }
-        if let Some(start) = values.time("start") {
-            self.span.start = self.span.start.min(start);
-            self.run.span.start = self.span.start;
         }
     }
 
@@ -114,6 +115,7 @@ impl FollowedRun {
         if time > context.query.window.end {
             return;
         }
+        self.clock.complete(&self.values, time);
         // `appeared` may come in a record of its own, and is then among the values noted before.
         let told = if self.values.time("appeared").is_some() { &self.values } else { values };
         if self.clock.has_restarted(told, time, context.cadence) {
@@ -143,6 +145,7 @@ impl FollowedRun {
         if time > context.query.window.end {
             return;
         }
+        self.clock.complete(&self.values, time);
         if self.clock.has_restarted(values, time, context.cadence) {
             self.clock.restart(values, time);
             self.forget_agents_counts(context.sources);
@@ -296,6 +299,8 @@ impl FollowedRun {
                 Some(unique) => fingerprint(unique),
                 None => fingerprint((self.number, start.to_bits(), &self.name)),
             },
+            is_identified: self.number.is_some()
+                || ["start", "age"].iter().any(|leaf| values.number(leaf).is_some()),
             is_key_unique: boot.is_some() && self.number.is_some(),
             span: TimeSpan { start, end: self.span.end.max(start) },
             allocation_start: values.time("allocation_start"),

@@ -40,6 +40,8 @@ pub struct RunPart {
     /// All of it, also beyond the end of the period.
     pub span: TimeSpan,
     pub allocation_start: Option<f64>,
+    /// Whether its records had anything to tell one run from another, such as its number or age.
+    pub is_identified: bool,
     /// Two parts with the same are the same, read twice.
     pub key: u64,
     /// Whether no other machine can have a part with that key.
