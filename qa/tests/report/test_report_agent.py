@@ -198,6 +198,9 @@ def test_a_robots_flight(pmcd):
     pmcd.run("pmlogger", "-c", config, "-l", pmcd.dir / "log/logger", "-T", "3sec", archive)
     result = report_json("-a", archive)
     (node,), totals = result["nodes"], result["totals"]
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    assert boot in pmcd.run("pmdumplog", archive, "hwperf.boot").stdout
+    assert time.monotonic() <= pmcd.value("hwperf.uptime") / 1e6 <= time.monotonic()
     assert result["job"] is None and totals["cpu_seconds"] is None
     assert totals["gpu_busy_percent"] == approx(live["gpu.load"]["gpu0"], rel=0.01)
     assert totals["board_watts"] == approx(live["power.total"][""] / 1e3, rel=0.01)
@@ -246,7 +249,7 @@ def test_gpu_time_by_thread_of_a_flight_and_of_a_job(pmcd, root):
 
 
 def test_jobs_are_the_same_in_what_pmlogger_pmlogextract_and_pmlogger_daily_make(pmcd):
-    """Two loggers overlap, one with a metric in a record of its own. A third takes over from them."""
+    """Three loggers overlap, one of them with a single metric. A fourth takes over from them."""
     pmcd.start(CONFIG + f'[jobs]\ncgroups = ["{pmcd.dir}/batch/job_*"]\nkeep_ended = "2s"\n')
     dropins.install(pmcd)
     top, seconds = pmcd.dir / "archives", {"1": 0.25, "2": 0.5, "3": 1.5}
@@ -288,18 +291,28 @@ def test_jobs_are_the_same_in_what_pmlogger_pmlogextract_and_pmlogger_daily_make
         result = report_json("-a", directory, "--since", since, "--until", until)
         assert result["faults"] == []
         rows = [row for row in result["jobs"] if not row["job"]["running"]]
-        return sorted((row["job"]["id"], row["job"]["nodes"], row["totals"]["cpu_seconds"]) for row in rows)
+        return sorted(
+            (row["job"]["id"], row["job"]["nodes"], row["totals"]["cpu_seconds"]) for row in rows
+        )
 
     file("loggers", first=first, second=second, side=side, overlapping=overlapping)
     extracted = file("extracted")
     pmcd.run("pmlogextract", "-V", 3, "-v", 20, first, second, extracted / "merged")
     pmcd.run("pmlogextract", "-s", 7, first, extracted / "excerpt")
-    (rule := pmcd.dir / "rename").write_text('global { hostname -> "renamed.example.org" }\n')
-    pmcd.run(dropins.PROGRAMS / "pmlogrewrite", "-c", rule, second, file("renamed", first=first) / "second")
+    (rule := pmcd.dir / "rename").write_text('global { hostname -> renamed }\n')
+    pmcd.run(
+        dropins.PROGRAMS / "pmlogrewrite",
+        "-c",
+        rule,
+        second,
+        file("renamed", first=first) / "second",
+    )
 
     day = time.strftime("%Y%m%d", time.localtime(time.time() - 86400))
     daily = file("daily", **{f"{day}.00.10": first, f"{day}.12.00": second})
-    (control := pmcd.dir / "control").write_text(f"$version=1.1\nLOCALHOSTNAME n n {daily} -c none\n")
+    (control := pmcd.dir / "control").write_text(
+        f"$version=1.1\nLOCALHOSTNAME n n {daily} -c none\n"
+    )
     (log := pmcd.dir / "log/pmlogger/daily.log").parent.mkdir()
     pmcd.run(dropins.PROGRAMS / "pmlogger_daily", "-c", control, "-l", log, "-f", "-D", "-x", 0)
     assert sorted(one.name for one in daily.glob(f"{day}*")) == [
@@ -310,4 +323,7 @@ def test_jobs_are_the_same_in_what_pmlogger_pmlogextract_and_pmlogger_daily_make
     cut = report_json(2, "-a", daily)["job"]["start"] + 0.1
     for directory in *top.iterdir(), top:
         assert ranked(directory) == expected, directory
-        assert [ranked(directory, until=cut), ranked(directory, cut)] == [expected[:1], expected[1:]]
+        assert [ranked(directory, until=cut), ranked(directory, cut)] == [
+            expected[:1],
+            expected[1:],
+        ]

@@ -32,7 +32,11 @@ def cluster(has_boots):
         Job("3", ["n3"], 500, 2200, user="kim"),
         *(Job(str(10 + n), [NODES[n % 3]], 130 + 415 * n, 150 + 435 * n) for n in range(10)),
     ]
-    faults = [Fault("restart", "n2", 1825), Fault("lock", "n1", 600, 1210), Fault("xid", "n1", 1400)]
+    faults = [
+        Fault("restart", "n2", 1825),
+        Fault("lock", "n1", 600, 1210),
+        Fault("xid", "n1", 1400),
+    ]
     logged = {}
     for node in NODES:
         logged[node] = []
@@ -40,7 +44,9 @@ def cluster(has_boots):
             # The GPUs that no job holds would be most of the time that it takes to write them.
             for name in [name for name in sample if name.startswith("gpu.")]:
                 sample[name] = dict(list(sample[name].items())[:2])
-            logged[node].append((MIDNIGHT + now, planted.with_boot(node, now, sample) if has_boots else sample))
+            logged[node].append(
+                (MIDNIGHT + now, planted.with_boot(node, now, sample) if has_boots else sample)
+            )
     return logged
 
 
@@ -57,7 +63,9 @@ def pieces(chance, samples):
     for _ in range(chance.randrange(3)):
         start = chance.randrange(len(samples))
         excerpt = samples[start : start + chance.randrange(1, 30)]
-        names = chance.choice([None, ["pid"], ["job.memory.used", "job.cpu.time"], ["gpu.time.busy"]])
+        names = chance.choice(
+            [None, ["pid"], ["job.memory.used", "job.cpu.time"], ["gpu.time.busy"]]
+        )
         if names:
             excerpt = [(time, {name: one.get(name, {}) for name in names}) for time, one in excerpt]
         split.append(excerpt)
@@ -73,7 +81,9 @@ def rearrange(chance, top, has_boots):
             names = [node, f"{node}.example.org", *[f"was-{node}"] * has_boots]
             hosts.append(host := chance.choice(names if "job.run" in piece[0][1] else hosts))
             folders = [chance.choice(["2026", "a,b", node]) for _ in range(chance.randrange(5))]
-            bases.append(archives.save(top.joinpath(*folders, f"{chance.random():.8f}"), host, piece))
+            bases.append(
+                archives.save(top.joinpath(*folders, f"{chance.random():.8f}"), host, piece)
+            )
             if chance.random() < 0.3:
                 run("xz", "-0", "--block-size=20KiB", f"{bases[-1]}.0", f"{bases[-1]}.meta")
     chance.shuffle(bases)
@@ -106,8 +116,8 @@ def test_no_rearrangement_changes_a_job_and_periods_add_up(tmp_path, has_boots):
     plain = report_json("-a", tmp_path / "plain", "--since", 0)["jobs"]
     ended = [row for row in plain if not row["job"]["running"]]
     assert len(ended) == len(plain) - 1 == 15
-    # Seed 8 has a gap in one archive, across a restart of the agent, that another fills.
-    for seed in range(7, 7 + int(os.environ.get("HWPERF_TEST_SEEDS", "3"))):
+    # In 8, one archive fills another's gap across a restart. In 36, one names no run at all.
+    for seed in 8, 36, *range(100, 100 + int(os.environ.get("HWPERF_TEST_SEEDS", "1"))):
         print("seed", seed)
         chance = random.Random(seed)
         paths = rearrange(chance, tmp_path / str(seed), has_boots)
@@ -120,7 +130,9 @@ def test_no_rearrangement_changes_a_job_and_periods_add_up(tmp_path, has_boots):
         assert differences([alone], [row]) == {}
 
         # One cut is at the very end of a job.
-        cuts = sorted({0, row["job"]["end"], MIDNIGHT + chance.uniform(0, END), MIDNIGHT + END + HOUR})
+        cuts = sorted(
+            {0, row["job"]["end"], MIDNIGHT + chance.uniform(0, END), MIDNIGHT + END + HOUR}
+        )
         counted = []
         for since, until in zip(cuts, cuts[1:], strict=False):
             rows = report_json(*paths, "--since", since, "--until", until)["jobs"]
@@ -132,7 +144,9 @@ def test_no_rearrangement_changes_a_job_and_periods_add_up(tmp_path, has_boots):
 
 
 def test_archives_are_found_at_any_depth_and_through_a_loop_of_links(tmp_path):
-    month = planted.write(tmp_path / "a, b/2026/03/02", [Job("1", ["n1", "n2"], 20, 600)], [], (0, 900))
+    month = planted.write(
+        tmp_path / "a, b/2026/03/02", [Job("1", ["n1", "n2"], 20, 600)], [], (0, 900)
+    )
     (month / "n1/up").symlink_to(tmp_path)
     result = report_json(1, "-a", tmp_path)
     assert (result["job"]["nodes"], result["faults"]) == (2, [])
@@ -155,13 +169,23 @@ def test_machines_of_one_name_are_told_apart_by_their_records(tmp_path, director
 
 @pytest.mark.parametrize("has_boots", [True, False], ids=["boots", "as of 0.2"])
 @pytest.mark.parametrize(("later", "watts"), [(0, 20), (0.3, 10), (303, 10)])
-def test_flights_of_a_robot_with_no_clock_are_separate_recordings(tmp_path, has_boots, later, watts):
+def test_flights_of_a_robot_with_no_clock_are_separate_recordings(
+    tmp_path, has_boots, later, watts
+):
     def flight(name, start, watts):
         def sample(age):
-            values = {"jetson.energy.total": watts * age * 1e3, "jetson.energy.total_enabled": age * 1e6}
-            return {n: {SINGULAR: one} for n, one in (values | ({"boot": name} if has_boots else {})).items()}
+            values = {
+                "jetson.energy.total": watts * age * 1e3,
+                "jetson.energy.total_enabled": age * 1e6,
+            }
+            return {
+                n: {SINGULAR: one}
+                for n, one in (values | ({"boot": name} if has_boots else {})).items()
+            }
 
-        archives.save(tmp_path / name, "robot", [(start + age, sample(age)) for age in range(10, 611, 10)])
+        archives.save(
+            tmp_path / name, "robot", [(start + age, sample(age)) for age in range(10, 611, 10)]
+        )
 
     flight("first", 30, 10)
     flight("second", 30 + later, watts)
@@ -173,7 +197,9 @@ def test_flights_of_a_robot_with_no_clock_are_separate_recordings(tmp_path, has_
 
 def test_a_gap_in_a_merged_archive_is_said(tmp_path):
     jobs = [Job("1", ["a", "b"], HOUR, HOUR + 10 * MINUTE)]
-    planted.write(tmp_path, jobs, [Fault("logger_down", "b", 30 * MINUTE, 100 * MINUTE)], (0, 2 * HOUR))
+    planted.write(
+        tmp_path, jobs, [Fault("logger_down", "b", 30 * MINUTE, 100 * MINUTE)], (0, 2 * HOUR)
+    )
     assert report_json(1, "-a", tmp_path)["nodes_not_logged"] == ["b"]
     [caveat] = report_json("--since", 0, "-a", tmp_path)["caveats"]
     assert "Nothing was logged for 1h11m on b" in caveat
@@ -187,7 +213,10 @@ HARMS = {
     "volume cut": lambda base: cut(f"{base}.0", 10),
     "metadata cut": lambda base: cut(f"{base}.meta", 10),
     "metadata ends in zeros": lambda base: cut(f"{base}.meta", -4096),
-    "xz cut": lambda base: (run("xz", "-0", "--block-size=20KiB", f"{base}.0"), cut(f"{base}.0.xz", 900)),
+    "xz cut": lambda base: (
+        run("xz", "-0", "--block-size=20KiB", f"{base}.0"),
+        cut(f"{base}.0.xz", 900),
+    ),
     "gzip cut": lambda base: (run("gzip", f"{base}.0"), cut(f"{base}.0.gz", 100)),
     "index empty": lambda base: cut(f"{base}.index", 10**9),
     "index ends in zeros": lambda base: cut(f"{base}.index", -4096),
@@ -210,25 +239,17 @@ def test_what_precedes_a_damaged_tail_is_reported(tmp_path):
         assert is_said == (name in ("volume cut", "xz cut", "gzip cut")), name
 
 
-def test_a_report_makes_no_file_that_an_interrupt_could_leave(cluster_of_many_jobs, tmp_path):
-    """The directory's time would change with any name that came or went in it."""
+def test_a_report_makes_no_file_that_an_interrupt_could_leave(tmp_path):
+    """Long names make a few jobs too large to stay in memory."""
+    ended = [(n, f"job_{n}@{MIDNIGHT}") for n in range(300)]
+    values = {"start": MIDNIGHT, "end": MIDNIGHT + 5, "cpu.time": 4e9, "name": "n" * 5000}
+    sample = {f"job.ended.{leaf}": dict.fromkeys(ended, one) for leaf, one in values.items()}
+    base = archives.save(tmp_path / "a", "a", [(MIDNIGHT + MINUTE, sample)])
+    run("xz", "-0", f"{base}.0")
     (temporary := tmp_path / "temporary").mkdir()
+    # Any name that came or went in the directory would change its time.
     os.utime(temporary, (0, 0))
     for place in temporary, tmp_path / "missing":
-        text = report("--since", 0, "-a", cluster_of_many_jobs, env={**os.environ, "TMPDIR": str(place)})
-        assert text.stdout.startswith("6000 jobs")
+        text = report("--since", 0, "-a", base, env={**os.environ, "TMPDIR": str(place)}).stdout
+        assert text.startswith("300 jobs")
     assert temporary.stat().st_mtime == 0
-
-
-@pytest.fixture
-def cluster_of_many_jobs(tmp_path):
-    """Enough for their parts not to stay in memory."""
-
-    def sample(minute):
-        runs, now = [(n, f"job_{n}@{MIDNIGHT}") for n in range(minute * 200, minute * 200 + 200)], MIDNIGHT + minute * 60
-        values = {"start": now - 50, "end": now - 5, "cpu.time": 4e10, "cpu.count": 1, "name": "n" * 200}
-        return now, {f"job.ended.{leaf}": dict.fromkeys(runs, one) for leaf, one in values.items()}
-
-    base = archives.save(tmp_path / "many/a", "a", map(sample, range(30)))
-    run("xz", "-0", f"{base}.0")
-    return base

@@ -100,7 +100,10 @@ def test_a_part_whose_owner_and_facts_were_never_read_joins_its_job(tmp_path):
 def test_a_job_is_its_cluster_id_and_owner(tmp_path):
     jobs = [step("a", 0, 10, {"cluster": "north"}), step("b", 0, 20, {"cluster": "south"})]
     write(tmp_path, [*jobs, step("c", 0, 30, {"cluster": "south"}, user="bob")])
-    rows = [(row["job"]["cluster"], row["job"]["user"], row["job"]["seconds"]) for row in ranked(tmp_path)]
+    rows = [
+        (row["job"]["cluster"], row["job"]["user"], row["job"]["seconds"])
+        for row in ranked(tmp_path)
+    ]
     assert sorted(rows) == [("north", "ada", 600), ("south", "ada", 1200), ("south", "bob", 1800)]
 
 
@@ -121,10 +124,15 @@ def test_a_job_is_found_by_each_of_its_ids(tmp_path):
 
 def test_the_grant_is_in_physical_cores_and_is_never_guessed(tmp_path):
     half, unknown = always(Load(cpu=0.5)), {"cpu.granted": None, "cpu.cores": None}
-    jobs = [Job("1", "a", 10, HOUR, half, facts={"cpu.cores": 8}), Job("2", "b", 10, HOUR, half, facts=unknown)]
+    jobs = [
+        Job("1", "a", 10, HOUR, half, facts={"cpu.cores": 8}),
+        Job("2", "b", 10, HOUR, half, facts=unknown),
+    ]
 
     def as_of_0_2(_node, _now, sample):
-        return {name: one for name, one in sample.items() if not name.endswith((".granted", ".cores"))}
+        return {
+            name: one for name, one in sample.items() if not name.endswith((".granted", ".cores"))
+        }
 
     for edit, expected in (planted.with_boot, [100, None]), (as_of_0_2, [50, 50]):
         top = write(tmp_path / edit.__name__, jobs, edit=edit)
@@ -156,7 +164,9 @@ def test_time_that_was_not_read_is_not_idle(tmp_path):
 def test_a_step_of_the_clock_wastes_nothing(tmp_path, seconds, at):
     stepped = []
     for time, sample in samples([Job("1", "a", 10, HOUR + 30)]):
-        sample["job.ended.end"] = {one: end + seconds for one, end in sample["job.ended.end"].items()}
+        sample["job.ended.end"] = {
+            one: end + seconds for one, end in sample["job.ended.end"].items()
+        }
         sample["uptime"][SINGULAR] = (time - MIDNIGHT) * 1e6
         stepped.append((time + seconds * (time > MIDNIGHT + at), sample))
     archives.save(tmp_path / "a", "a", stepped)
@@ -175,7 +185,9 @@ def test_final_totals_that_are_served_again_after_a_reboot_count_once(tmp_path):
     _, served = logged[60]
     assert len(served["job.ended.id"]) == 2
     served |= {"boot": {SINGULAR: "another"}, "pid": {SINGULAR: 7}}
-    archives.save(tmp_path / "after", "a", [(MIDNIGHT + 5 * HOUR + n * MINUTE, served) for n in range(3)])
+    archives.save(
+        tmp_path / "after", "a", [(MIDNIGHT + 5 * HOUR + n * MINUTE, served) for n in range(3)]
+    )
     for job in jobs:
         result = report_json(job.id, "-a", tmp_path)
         assert result["totals"]["cpu_seconds"] == approx(job.done["cpu.time"] / 1e9)
@@ -184,10 +196,26 @@ def test_final_totals_that_are_served_again_after_a_reboot_count_once(tmp_path):
     assert ranked(tmp_path, "--since", MIDNIGHT + 2 * HOUR) == []
 
 
+def test_a_job_that_ended_while_no_agent_ran_has_what_the_agent_last_read(tmp_path):
+    """The agent stopped 30 s after the last sample, and job 2 began in between."""
+    jobs = [Job("1", "a", 10, HOUR + 30), Job("2", "a", HOUR + 10, HOUR + 30)]
+    logged = samples(jobs)
+    _, served = logged[60]
+    later = MIDNIGHT + HOUR + 4 * MINUTE, served | {"job.ended.end": {}}
+    archives.save(tmp_path / "a", "a", [*logged[:60], later])
+    for job in jobs:
+        result = report_json(job.id, "-a", tmp_path)
+        assert result["totals"]["cpu_seconds"] == approx(job.done["cpu.time"] / 1e9)
+        assert result["totals"]["cpu_percent"] == approx(95) and not result["job"]["running"]
+        assert says(result, "up to the last 3m30s is missing")
+
+
 def test_a_job_that_came_and_went_unseen_is_counted_and_has_no_figures(tmp_path):
     told = {"id": "1", "start": MIDNIGHT + 10, "end": MIDNIGHT + 10.5}
     sample = {name: {} for name in planted.job_metrics()}
-    sample |= {f"job.ended.{leaf}": {(5, f"job_1@{MIDNIGHT + 10}"): one} for leaf, one in told.items()}
+    sample |= {
+        f"job.ended.{leaf}": {(5, f"job_1@{MIDNIGHT + 10}"): one} for leaf, one in told.items()
+    }
     archives.save(tmp_path / "a", "a", [(MIDNIGHT + MINUTE, sample)])
     [row] = ranked(tmp_path)
     assert (row["job"]["seconds"], row["totals"]["cpu_seconds"]) == (0.5, None)
@@ -225,7 +253,9 @@ def test_a_metric_that_is_logged_in_a_record_of_its_own_changes_nothing(tmp_path
 
 
 def test_a_period_that_begins_inside_a_job_has_all_of_it(tmp_path):
-    job = Job("1", "a", 10, 2 * HOUR, lambda _, age: Load(gpus=(0.9, 0.9 * (age < HOUR))), gpus=(0, 1))
+    job = Job(
+        "1", "a", 10, 2 * HOUR, lambda _, age: Load(gpus=(0.9, 0.9 * (age < HOUR))), gpus=(0, 1)
+    )
     write(tmp_path, [job], [Fault("xid", "a", 600), Fault("restart", "a", 1820)], 3 * HOUR)
     [whole] = ranked(tmp_path)
     assert "gpu_xid" in codes(whole) and "gpu_unused" not in codes(whole)
@@ -250,7 +280,11 @@ def test_what_the_agent_dropped_and_multiplexed_counts_are_said(tmp_path):
 
     write(tmp_path, [Job("1", "a", 10, 100 * MINUTE), Job("2", "b", 10, 100 * MINUTE)], edit=edit)
     result = report_json(1, "-a", tmp_path)
-    assert says(result, "7 jobs on a") and says(result, "3 traced") and says(result, "multiplexed on a")
+    assert (
+        says(result, "7 jobs on a")
+        and says(result, "3 traced")
+        and says(result, "multiplexed on a")
+    )
     assert result["totals"]["coverage_percent"] == approx(100 / 3)
     assert report_json(2, "-a", tmp_path)["caveats"] == []
     assert says(report_json("-a", tmp_path, "--since", 0), "7 jobs on a")
@@ -259,7 +293,13 @@ def test_what_the_agent_dropped_and_multiplexed_counts_are_said(tmp_path):
 
 def test_an_archive_that_pmlogreduce_has_thinned_says_so(tmp_path):
     write(tmp_path / "full", [Job(str(n), "a", n * 170 + 10, n * 170 + 170) for n in range(40)])
-    run(dropins.PROGRAMS / "pmlogreduce", "-t", "10min", tmp_path / "full/a/20260302", tmp_path / "thin")
+    run(
+        dropins.PROGRAMS / "pmlogreduce",
+        "-t",
+        "10min",
+        tmp_path / "full/a/20260302",
+        tmp_path / "thin",
+    )
     assert says(report_json("-a", tmp_path / "thin", "--since", 0), "Records are 10m00s apart")
     assert report_json("-a", tmp_path / "full", "--since", 0)["caveats"] == []
 

@@ -92,9 +92,7 @@ impl Inputs {
 
     /// How many nodes have records of this time.
     pub fn nodes_logged(&self, span: TimeSpan) -> usize {
-        let before_all_records = TimeSpan { start: -2e9, end: -1e9 };
-        let all = self.archived.nodes_not_logged(before_all_records);
-        all.len().saturating_sub(self.archived.nodes_not_logged(span).len())
+        self.archived.nodes_logged(span)
     }
 
     /// Why the archives may lack jobs of this time, a sentence each.

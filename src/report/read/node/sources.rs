@@ -170,7 +170,6 @@ pub fn shortfalls() -> Vec<QuantitySource> {
         counter(Scheduled("".into()), "cpu.running", &["cpu.enabled"]).combined(Combination::Mean),
         counter(DroppedJobs, "job.ended.dropped", &[]),
         counter(DroppedThreads, "cuda.refused", &[]),
-        counter(DroppedThreads, "cuda.dropped", &[]),
     ]
 }
 

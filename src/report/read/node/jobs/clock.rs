@@ -104,14 +104,7 @@ impl RunClock {
         let by_age = values.number("age").map_or(by_wall, |age| self.elapsed_at_appearance + age);
         // Without a sample that shows it, the cgroup was abandoned for less than an interval.
         let is_overrun = was_abandoned || by_age - by_wall < MARGIN_SECONDS && by_wall >= 0.0;
-        let elapsed = if is_overrun && by_wall < by_age { by_wall } else { by_age };
-        // An agent that was not running when the job ended has only the age at which it last saw it.
-        let unread = values.number("unread_time").unwrap_or_default();
-        self.set(
-            end,
-            if by_wall - by_age <= unread { elapsed.max(by_wall) } else { elapsed },
-            self.age,
-        );
+        self.set(end, if is_overrun { by_age.min(by_wall) } else { by_age }, self.age);
     }
 
     fn set(&mut self, time: f64, elapsed: f64, age: Option<f64>) {

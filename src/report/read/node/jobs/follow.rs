@@ -135,6 +135,24 @@ impl FollowedRun {
         self.count(reading, None, context);
     }
 
+    /// It ended while no agent ran. `reading` is the last that the agent took, which may be older
+    /// than the last that was logged, and the run was known to be over at `gone_by`.
+    pub fn add_last_reading(
+        &mut self,
+        reading: &JobReading,
+        gone_by: f64,
+        context: &FollowContext,
+    ) {
+        let gone_by = match self.ending {
+            Ending::MissingTail(seconds) => gone_by.min(self.span.end + seconds),
+            _ => gone_by,
+        };
+        if reading.time >= self.span.end {
+            self.add_sample(reading, &|_| false, context);
+        }
+        self.ending = Ending::MissingTail((gone_by - self.span.end).max(0.0));
+    }
+
     /// The run is over, though the records may not yet have given all its final totals.
     pub fn note_end(&mut self, end: f64) {
         (self.span.end, self.ending) = (end, Ending::Whole);
@@ -223,13 +241,15 @@ impl FollowedRun {
             Quantity::CpuTime => elapsed - suspended - unread.unwrap_or_default(),
             _ => own_base.or_else(|| base_in(&self.values)).unwrap_or_default(),
         };
+        // Only the final totals tell of time that went unread, which may have been long before.
+        let is_unread = quantity == Quantity::CpuTime && unread.is_some();
         let is_corrected = last.is_doubtful && reading.is_identified;
         if value < last.value && behaviour != Behaviour::Level && !is_corrected {
             return None;
         }
         let now = JobCount {
             value,
-            base: if is_corrected { base } else { base.max(last.base) },
+            base: base.max(if is_corrected || is_unread { 0.0 } else { last.base }),
             elapsed,
             suspended,
             is_stale: false,

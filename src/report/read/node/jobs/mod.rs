@@ -63,7 +63,7 @@ struct ServedRun {
     values: JobValues,
     /// Of the records that have been read. It never changes, so another like them adds nothing.
     signatures: Vec<u64>,
-    /// `None` before its end is known, and if it is not wanted or was counted before.
+    /// `None` until a record has `end`, and if there are no final totals to count.
     run: Option<RunId>,
     is_placed: bool,
     last_time: f64,
@@ -302,7 +302,7 @@ impl<'a> JobReader<'a> {
             }
             if let Some(values) = &values {
                 served.values.update(values);
-                self.place(record, instance, &mut served);
+                self.place(record, instance, time, &mut served);
             }
             if let Some(run) = served.run.and_then(|id| self.runs.get_mut(&id)) {
                 if values.is_some() {
@@ -315,11 +315,15 @@ impl<'a> JobReader<'a> {
         }
     }
 
-    /// Finds the run that an instance of `hwperf.job.ended` is the end of, once its end is known.
-    fn place(&mut self, record: &JobRecord, instance: u32, served: &mut ServedRun) {
+    /// Finds the run that an instance of `hwperf.job.ended` is the end of.
+    fn place(&mut self, record: &JobRecord, instance: u32, time: f64, served: &mut ServedRun) {
         let values = &served.values;
-        let Some(end) = values.time("end").filter(|_| !served.is_placed) else { return };
+        if served.is_placed || !record.has("end") {
+            return;
+        }
         served.is_placed = true;
+        let last_read = values.time("appeared").zip(values.number("age")).map(|(at, age)| at + age);
+        let Some(end) = values.time("end").or(last_read).or(values.time("start")) else { return };
         if !self.counted.insert(fingerprint((instance, end.to_bits()))) {
             return;
         }
@@ -341,12 +345,19 @@ impl<'a> JobReader<'a> {
         let known = self.by_number.get(&number).copied().filter(is_its).or_else(by_id);
         let reading = JobReading { values, time: end, is_identified: true };
         let id = known.unwrap_or_else(|| self.begin(record, instance, &reading, true));
-        if let Some(run) = self.runs.get_mut(&id) {
-            run.number = Some(number);
+        let Some(run) = self.runs.get_mut(&id) else { return };
+        run.number = Some(number);
+        if values.time("end").is_some() {
             run.was_abandoned = self.abandoned.remove(&number);
             run.note_end(end);
+            served.run = Some(id);
+        } else {
+            let context =
+                FollowContext { query: self.query, sources: &self.sources, cadence: &self.cadence };
+            run.describe(values, &self.logged[1]);
+            run.add_last_reading(&reading, time, &context);
+            run.take_charges(&mut self.recent, self.query);
         }
-        served.run = Some(id);
     }
 
     fn count_final_totals(&mut self, served: ServedRun, history: &mut HistoryWriter) {
