@@ -314,10 +314,14 @@ def test_jobs_are_the_same_in_what_pmlogger_pmlogextract_and_pmlogger_daily_make
         f"$version=1.1\nLOCALHOSTNAME n n {daily} -c none\n"
     )
     (log := pmcd.dir / "log/pmlogger/daily.log").parent.mkdir()
-    pmcd.run(dropins.PROGRAMS / "pmlogger_daily", "-c", control, "-l", log, "-f", "-D", "-x", 0)
+    (pmcd.dir / "var/config/pmlogrewrite").mkdir(exist_ok=True)
+    # Where the pmlogger service is enabled, it exits with 1 for finding no logger to rotate.
+    options = "-c", control, "-l", log, "-f", "-D", "-x", 0
+    pmcd.run(dropins.PROGRAMS / "pmlogger_daily", *options, check=False)
+    print(log.read_text())
     assert sorted(one.name for one in daily.glob(f"{day}*")) == [
         f"{day}.{suffix}" for suffix in ("0.xz", "index", "meta.xz")
-    ], log.read_text()
+    ]
 
     expected = [(job, 1, approx(used)) for job, used in seconds.items()]
     cut = report_json(2, "-a", daily)["job"]["start"] + 0.1
