@@ -250,7 +250,7 @@ def test_gpu_time_by_thread_of_a_flight_and_of_a_job(pmcd, root):
 
 def test_jobs_are_the_same_in_what_pmlogger_pmlogextract_and_pmlogger_daily_make(pmcd):
     """Three loggers overlap, one of them with a single metric. A fourth takes over from them."""
-    pmcd.start(CONFIG + f'[jobs]\ncgroups = ["{pmcd.dir}/batch/job_*"]\nkeep_ended = "2s"\n')
+    pmcd.start(CONFIG + f'[jobs]\ncgroups = ["{pmcd.dir}/batch/job_*"]\n')
     dropins.install(pmcd)
     top, seconds = pmcd.dir / "archives", {"1": 0.25, "2": 0.5, "3": 1.5}
 
@@ -299,7 +299,7 @@ def test_jobs_are_the_same_in_what_pmlogger_pmlogextract_and_pmlogger_daily_make
     extracted = file("extracted")
     pmcd.run("pmlogextract", "-V", 3, "-v", 20, first, second, extracted / "merged")
     pmcd.run("pmlogextract", "-s", 7, first, extracted / "excerpt")
-    (rule := pmcd.dir / "rename").write_text('global { hostname -> renamed }\n')
+    (rule := pmcd.dir / "rename").write_text("global { hostname -> renamed }\n")
     pmcd.run(
         dropins.PROGRAMS / "pmlogrewrite",
         "-c",
@@ -318,10 +318,9 @@ def test_jobs_are_the_same_in_what_pmlogger_pmlogextract_and_pmlogger_daily_make
     # Where the pmlogger service is enabled, it exits with 1 for finding no logger to rotate.
     options = "-c", control, "-l", log, "-f", "-D", "-x", 0
     pmcd.run(dropins.PROGRAMS / "pmlogger_daily", *options, check=False)
-    print(log.read_text())
     assert sorted(one.name for one in daily.glob(f"{day}*")) == [
         f"{day}.{suffix}" for suffix in ("0.xz", "index", "meta.xz")
-    ]
+    ], log.read_text()
 
     expected = [(job, 1, approx(used)) for job, used in seconds.items()]
     cut = report_json(2, "-a", daily)["job"]["start"] + 0.1
