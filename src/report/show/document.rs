@@ -12,6 +12,8 @@ pub struct Document {
     pub title: String,
     /// Who, where and when.
     pub identity: Vec<String>,
+    /// Such as ` on 1 of 4 nodes`, or empty if the figures are of the whole.
+    pub part: String,
     /// What the reader should know before the figures.
     pub notes: Vec<String>,
     pub findings: Vec<FindingGroup>,

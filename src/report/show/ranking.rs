@@ -18,7 +18,8 @@ pub fn document(ranking: &Ranking, shown: usize, array: Option<&str>) -> Documen
         };
     };
     let (Ranking { rows, total, .. }, jobs) = (ranking, ranking.rows.len());
-    let has_clusters = rows.iter().any(|row| row.cluster != rows[0].cluster);
+    let mut clusters = rows.iter().filter_map(|row| row.cluster.as_ref());
+    let has_clusters = clusters.next().is_some_and(|first| clusters.any(|other| other != first));
     let tables = Tables { ranking, shown, has_clusters };
     let (title, tables) = match array {
         Some(array) => (format!("Array {array}: {}", counted(jobs, "task")), tables.of_array()),

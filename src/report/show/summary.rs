@@ -20,14 +20,13 @@ pub fn document(single: &Single, may_lack_nodes: bool) -> Document {
         None => "What the archives hold".into(),
     };
     let part = job.filter(|job| job.missing_nodes() > 0).map(|job| format!(" on {}", nodes(job)));
+    let part = part.unwrap_or_default();
     let group = |heading: String, is_machine| {
         let own = summary.findings.iter().filter(|finding| finding.machine_fault == is_machine);
         FindingGroup { heading, is_machine, findings: own.map(shown).collect() }
     };
-    let mut findings = vec![
-        group(format!("Findings{}", part.unwrap_or_default()), false),
-        group("Faults of the machine".into(), true),
-    ];
+    let mut findings =
+        vec![group(format!("Findings{part}"), false), group("Faults of the machine".into(), true)];
     findings.retain(|group| !group.findings.is_empty() || !group.is_machine && job.is_some());
     let coverage = match summary.totals.coverage_percent {
         Some(coverage) if may_lack_nodes && job.is_none_or(|job| job.allocated_nodes.is_none()) => {
@@ -39,6 +38,7 @@ pub fn document(single: &Single, may_lack_nodes: bool) -> Document {
     Document {
         title,
         identity: identity(single),
+        part,
         notes: single.notes.clone(),
         findings,
         totals: total_lines(single),
