@@ -76,5 +76,6 @@ class InstallHost(Sandbox):
         places = "/etc/pcp /var/lib/pcp /var/log/pcp /usr/local/bin /usr/local/share /usr/bin"
         places += " /usr/lib/pcp /usr/share/man /usr/share/doc /usr/share/zsh /usr/share/fish"
         places += " /usr/local/include /usr/local/lib/lib* /usr/include/*.h /usr/lib/lib*"
+        places += " /usr/local/lib/systemd /usr/lib/systemd/system"
         find = f"find $(ls -d {places} 2>/dev/null) -path '*hwperf*' -o -lname '*hwperf*'"
         return set(self.output(find).split())

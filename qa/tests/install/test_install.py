@@ -46,6 +46,7 @@ def test_install_reinstall_and_remove(node):
     for page in ("1 hwperf", "1 pmdahwperf", "5 hwperf.toml"):
         assert "SEE ALSO" in node.output(f"man {page}")
     assert node.traced_library() == f"{PMDA}/libhwperf_cuda.so"
+    node.run(f"{AS_NOBODY} cat /usr/local/lib/systemd/system/hwperf-rankings.{{timer,service}}")
     held = node.output(f"{AS_NOBODY} hwperf lock -- pmprobe -v hwperf.lock.held")
     assert held == "hwperf.lock.held 2 1 1"
 

@@ -52,6 +52,8 @@ def test_deb_installs_serves_upgrades_and_purges(node, packages):
     assert node.output("command -v hwperf") == "/usr/bin/hwperf"
     assert node.traced_library() == "/usr/lib/libhwperf_cuda.so"
     assert node.output("dpkg --verify hwperf") == ""
+    node.run("cat /usr/lib/systemd/system/hwperf-rankings.{timer,service}")
+    assert node.output("find /etc/systemd -name 'hwperf*'") == "", "the timer was enabled"
     node.run(
         "man -w hwperf pmdahwperf hwperf.toml; cat /usr/share/doc/hwperf/examples/{slurm,robot}/*"
     )
@@ -114,7 +116,7 @@ def test_rpm_contents(packages):
         assert files[f"{PMDA}/{name}"][-1] == f"{home}/{name}"
     names = {Path(name).name.removesuffix(".gz") for name in files}
     assert {"hwperf.1", "pmdahwperf.1", "hwperf.toml.5", "_hwperf", "hwperf.fish"} <= names
-    assert {"hwperf.cil", "hwperf_cuda.h", "libhwperf_cuda.so"} <= names
+    assert {"hwperf.cil", "hwperf-rankings.timer", "hwperf_cuda.h", "libhwperf_cuda.so"} <= names
     assert {file.name for file in drop_ins().values()} <= names
     assert "perflock" not in names, "an upgrade would replace it under its holders"
 
