@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use super::accounting::{Accounting, Changed};
 use super::discovery::gpus::GpuUsers;
 use super::discovery::mapping::Mapping;
-use super::discovery::tracker::{JobId, Tracker};
+use super::discovery::tracker::{JobId, JobInfo, Tracker};
 use crate::os::waker::Waker;
 use crate::source::gpu::Gpu;
 
@@ -39,6 +39,11 @@ impl GpuFollower {
     /// Takes what the mapping directory says now.
     pub fn set_assignments(&mut self, mapping: Mapping) {
         self.users.set_mapping(mapping);
+    }
+
+    /// Takes a job that has come or changed, in the pass in which the accounting gets it.
+    pub fn note_change(&mut self, id: JobId, job: &JobInfo) {
+        self.users.note_change(id, job);
     }
 
     /// Takes the jobs whose cgroups have just been read, which processes may have entered or left.

@@ -195,7 +195,9 @@ impl JobsWorker {
         self.slots.assign(tracker, if settings.exact { settings.max_exact.0 } else { 0 });
         self.user_names.give(tracker);
         let updated = |(id, info)| JobChange::Updated(id, Box::new(info), resumed.remove(&id));
-        changes.extend(tracker.take_infos().into_iter().map(updated));
+        let infos = tracker.take_infos();
+        infos.iter().for_each(|(id, info)| self.gpus.note_change(*id, info));
+        changes.extend(infos.into_iter().map(updated));
 
         let revision = Some(perf.revision().metrics);
         if !tracker.entries.is_empty() && self.events_revision != revision {

@@ -34,8 +34,6 @@ impl ListedGpuProcesses {
 pub struct GpuAccounts {
     /// The jobs that claim any GPU. No other has to be visited when GPUs change hands.
     claimants: Vec<JobId>,
-    /// How many jobs had been seen, and how many were running, when all were last given a history.
-    jobs_with_histories: Option<(u64, usize)>,
     fetched: FetchedGpuCounters,
 }
 
@@ -50,9 +48,10 @@ impl Accounts {
     /// Records which GPUs each job holds, and gives the job that is to be charged with each GPU.
     /// `uses` is `None` while the GPUs cannot be read, and no job then holds any.
     pub fn set_gpus(&mut self, uses: Option<GpuUses>, now: Instant) -> Owners {
-        self.can_read_gpus = uses.is_some();
+        if !std::mem::replace(&mut self.can_read_gpus, uses.is_some()) && self.can_read_gpus {
+            self.jobs.values_mut().for_each(|job| _ = job.gpus.history.get_or_insert_default());
+        }
         let uses = uses.unwrap_or_default();
-        self.begin_gpu_histories();
         let claimants = uses.keys().copied().collect();
         for id in std::mem::replace(&mut self.gpu_accounts.claimants, claimants) {
             if let Some(job) = self.jobs.get_mut(&id).filter(|_| !uses.contains_key(&id)) {
@@ -79,14 +78,6 @@ impl Accounts {
             (history.past, job.gpus.now) = (past, used);
         }
         owners
-    }
-
-    /// Gives a history to each job that has none, since it is now known to have held no GPU.
-    fn begin_gpu_histories(&mut self) {
-        let jobs = (self.seen, self.jobs.len());
-        if self.can_read_gpus && self.gpu_accounts.jobs_with_histories.replace(jobs) != Some(jobs) {
-            self.jobs.values_mut().for_each(|job| _ = job.gpus.history.get_or_insert_default());
-        }
     }
 
     pub fn gpu_past(&self, id: JobId) -> Option<GpuPast> {

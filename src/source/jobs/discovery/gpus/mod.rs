@@ -9,7 +9,7 @@ mod members;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::job::{Announcement, TrackedJob};
+use super::job::Announcement;
 use super::mapping::{GpuAssignment, Mapping};
 use super::tracker::{JobId, JobInfo, Tracker};
 use crate::slurm::gpus::GpuName;
@@ -43,13 +43,17 @@ pub struct GpuUse {
     pub processes: Vec<u32>,
 }
 
-/// For each job that claims any GPU, what it holds and what is known of its whole life.
+/// For each job that claims any GPU or has just changed, what it holds and what is known of its whole life.
 pub type GpuUses = BTreeMap<JobId, (GpuUse, GpuPast)>;
 
 pub struct GpuUsers {
     gpu: Arc<Gpu>,
     process_jobs: ProcessJobs,
     mapping: Mapping,
+    /// The jobs whose facts have given them GPUs.
+    given_by_facts: BTreeSet<JobId>,
+    /// The jobs that have come or changed since the last search.
+    changed: Vec<JobId>,
     /// The jobs that are said to have been given GPUs, each with the positions of the mapping's
     /// files that list it. It is `None` once the jobs or the mapping have changed.
     grantees: Option<BTreeMap<JobId, BTreeSet<usize>>>,
@@ -61,8 +65,16 @@ pub struct GpuUsers {
 
 impl GpuUsers {
     pub fn new(gpu: Arc<Gpu>) -> Self {
-        let (process_jobs, mapping, grantees, remarks) = Default::default();
-        Self { gpu, process_jobs, mapping, grantees, revision: 0, remarks }
+        let (process_jobs, mapping, given_by_facts, changed, remarks) = Default::default();
+        let (grantees, revision) = (None, 0);
+        Self { gpu, process_jobs, mapping, given_by_facts, changed, grantees, revision, remarks }
+    }
+
+    pub fn note_change(&mut self, id: JobId, job: &JobInfo) {
+        self.changed.push(id);
+        if job.facts.gpus.as_ref().is_some_and(|gpus| !gpus.is_empty()) {
+            self.given_by_facts.insert(id);
+        }
     }
 
     pub fn set_mapping(&mut self, mapping: Mapping) {
@@ -84,16 +96,20 @@ impl GpuUsers {
         past_of: impl Fn(JobId) -> GpuPast,
     ) -> Option<GpuUses> {
         self.remarks.clear();
+        let changed = std::mem::take(&mut self.changed);
+        if std::mem::replace(&mut self.revision, tracker.revision) != tracker.revision {
+            self.grantees = None;
+            self.given_by_facts.retain(|id| tracker.entries.contains_key(id));
+        }
         if !matches!(self.gpu.health().state, State::Ok | State::Degraded | State::Released) {
             self.process_jobs = ProcessJobs::default();
             return None;
         }
-        if std::mem::replace(&mut self.revision, tracker.revision) != tracker.revision {
-            self.grantees = None;
-        }
         let (node, processes) = (NodeGpus::of(&self.gpu), self.gpu.instances(PROCESSES));
         self.process_jobs.update(&processes, tracker);
-        let grantees = self.grantees.get_or_insert_with(|| find_grantees(tracker, &self.mapping));
+        let grantees = self
+            .grantees
+            .get_or_insert_with(|| find_grantees(tracker, &self.given_by_facts, &self.mapping));
 
         let mut uses: BTreeMap<_, _> = grantees.keys().map(|&id| (id, GpuUse::default())).collect();
         for process in &processes {
@@ -127,15 +143,20 @@ impl GpuUsers {
             used.gpus = boards_of(&used.devices, &verdict.reserved, &node);
             (id, (used, claimant.past))
         });
-        Some(held.collect())
+        let mut held: GpuUses = held.collect();
+        for id in changed {
+            held.entry(id).or_insert_with(|| (GpuUse::default(), past_of(id)));
+        }
+        Some(held)
     }
 }
 
-fn find_grantees(tracker: &Tracker, mapping: &Mapping) -> BTreeMap<JobId, BTreeSet<usize>> {
-    let has_gpus =
-        |job: &TrackedJob| job.info.facts.gpus.as_ref().is_some_and(|all| !all.is_empty());
-    let by_facts = tracker.entries.iter().filter(|(_, job)| has_gpus(job) && job.is_inspected);
-    let mut grantees: BTreeMap<_, _> = by_facts.map(|(&id, _)| (id, BTreeSet::new())).collect();
+fn find_grantees(
+    tracker: &Tracker,
+    by_facts: &BTreeSet<JobId>,
+    mapping: &Mapping,
+) -> BTreeMap<JobId, BTreeSet<usize>> {
+    let mut grantees: BTreeMap<_, _> = by_facts.iter().map(|&id| (id, BTreeSet::new())).collect();
     for (position, assignment) in mapping.assignments.iter().enumerate() {
         for (id, job) in assignment.names().flat_map(|name| tracker.named(name)) {
             if job.is_inspected && job.is_named_in(assignment) {
