@@ -90,11 +90,6 @@ impl Inputs {
         self.archived.span().is_some()
     }
 
-    /// How many nodes have records of this time.
-    pub fn nodes_logged(&self, span: TimeSpan) -> usize {
-        self.archived.nodes_logged(span)
-    }
-
     /// Why the archives may lack jobs of this time, a sentence each.
     pub fn caveats(&self, span: TimeSpan) -> Vec<String> {
         let of_nodes = self.archived.caveats(span);

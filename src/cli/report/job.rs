@@ -69,7 +69,7 @@ impl JobRequest<'_> {
         };
         let mut single = Single { figures, runs, notes };
         let of_name = single.summary().job.as_ref().and_then(|job| self.note_on_name(job));
-        let logged = single.assessment().map(|it| inputs.nodes_logged(it.run.span));
+        let logged = single.assessment().map(|it| inputs.archived.nodes_logged(it.run.span));
         let of_nodes = single.summary().job.as_ref().and_then(|job| note_on_nodes(job, logged));
         single.notes.splice(0..0, of_name.into_iter().chain(of_nodes));
         single.notes.extend(note_on_namesakes(&others));

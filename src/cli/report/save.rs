@@ -39,7 +39,7 @@ pub fn save_days(
         }
         let mut inputs = Inputs::read(paths, &query(period))?;
         inputs.faults.iter().for_each(print_error);
-        if inputs.nodes_logged(period) == 0 {
+        if inputs.archived.nodes_logged(period) == 0 {
             continue;
         }
         // What was saved of the day stays, even if its archives have gone since.
