@@ -227,12 +227,12 @@ def test_a_long_read_shows_a_progress_bar(nodes, tmp_path):
 @pytest.mark.parametrize(
     ("suite", "options"), [("bullseye", ""), ("trixie", "-V 3"), ("sid", "-V 2"), ("sid", "-V 3")]
 )
-def test_archives_that_other_releases_of_pcp_have_written(root, nodes, tmp_path, suite, options):
-    with Sandbox(tmp_path, base=debian_tree(suite, ARCHITECTURE, PCP_PACKAGES.split())) as system:
-        system.run("ldconfig")
-        (merged := tmp_path / "merged").mkdir()
+def test_archives_that_other_releases_of_pcp_have_written(root, nodes, suite, options):
+    with Sandbox(nodes, base=debian_tree(suite, ARCHITECTURE, PCP_PACKAGES.split())) as system:
+        system.run("ldconfig && mkdir /tmp/merged")
         for node in nodes.iterdir():
             days = f"{node}/20260301 {node}/20260302"
-            system.run(f"pmlogextract {options} {days} {merged}/{node.name}")
-    for args in [100], ["--since", 0], []:
-        assert report_json("-a", merged, *args) == report_json("-a", nodes, *args)
+            system.run(f"pmlogextract {options} {days} /tmp/merged/{node.name}")
+        for args in "100", "--since 0", "":
+            result = system.output(f"TZ=UTC {TOOL} report -a /tmp/merged --json {args}")
+            assert json.loads(result) == report_json("-a", nodes, *args.split())
