@@ -138,6 +138,10 @@ impl Account {
         self.iter().find(|(known, _)| *known == quantity).map(|(_, tally)| tally)
     }
 
+    pub fn remove(&mut self, quantities: &[Quantity]) {
+        self.0.retain(|(known, _)| !quantities.contains(known));
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = (&Quantity, &Tally)> {
         self.0.iter().map(|(quantity, tally)| (quantity, tally))
     }

@@ -9,6 +9,7 @@ import pytest
 from harness import wait_for
 from harness.cgroups import fake_job, wait_for_values
 from harness.gpu import MIB, World
+from harness.reports import report_json
 
 GPU = "hwperf.job.gpu"
 PID, OTHER_PID = os.getpid(), os.getppid()
@@ -152,6 +153,22 @@ def test_a_mapping_that_the_jobs_processes_contradict_is_not_believed(pmcd, worl
     wait_for_values(pmcd, "ended.count", {"": 1})
     ended = {name: pmcd.values(f"hwperf.job.ended.gpu.{name}") for name in ("list", "reserved")}
     assert [list(values.values()) for values in ended.values()] == [["gpu1"], [""]]
+
+
+def test_a_report_does_not_blame_a_job_for_a_gpu_that_was_never_its_own(pmcd, world):
+    def has_logged(gpus):
+        dump = pmcd.run("pmdumplog", archive, f"{GPU}.list", check=False).stdout
+        return dump.count(f'value "{gpus}"') >= 4
+
+    world.set(0, utilization=0)
+    map_gpu(pmcd, "0", "1\n")
+    with pmcd.logger("hwperf.job", "hwperf.gpu") as archive:
+        wait_for(lambda: has_logged("gpu0"), "samples with the wrong GPU")
+        world.processes(1, (PID, MIB, 20))
+        wait_for(lambda: has_logged("gpu1"), "samples with the right one")
+    shown = report_json(1, "-a", archive)
+    assert (shown["job"]["gpus"], shown["findings"]) == (1, [])
+    assert shown["totals"]["gpu_energy_joules"] is None
 
 
 def test_other_prologs_files_are_read_and_what_is_not_is_named(pmcd, world):

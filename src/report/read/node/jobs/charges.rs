@@ -85,6 +85,8 @@ pub struct NodeCharges {
     next_of_node: usize,
     next_of_gpus: usize,
     gpus: BTreeSet<String>,
+    /// The GPUs on which it has had a process, or may have had one.
+    opened: BTreeSet<String>,
     mig_instances: BTreeSet<String>,
     account: Account,
     parts: PartAccounts,
@@ -135,6 +137,11 @@ impl NodeCharges {
             }
         }
         if let Some(listed) = listed {
+            for gpu in values.items("gpu.opened").map_or_else(|| listed.clone(), Vec::from_iter) {
+                if !self.opened.contains(gpu) {
+                    self.opened.insert(gpu.into());
+                }
+            }
             self.held_since.retain(|gpu, _| listed.contains(&&**gpu));
             for gpu in listed {
                 if !self.held_since.contains_key(gpu) {
@@ -198,6 +205,16 @@ impl NodeCharges {
         run.account.merge(self.account);
         (run.parts, run.gpus, run.mig_instances) =
             (self.parts.finish(), self.gpus, self.mig_instances);
+        // A GPU that the job never opened, and that its last list lacks, was never its own.
+        let is_its = |gpu: &str| self.opened.contains(gpu) || self.held_since.contains_key(gpu);
+        if !run.gpus.iter().all(|gpu| is_its(gpu)) {
+            // The job's own totals have that GPU in them.
+            run.account.remove(&[Quantity::GpuBusy, Quantity::GpuEnergy]);
+        }
+        run.gpus.retain(|gpu| is_its(gpu));
+        run.parts.retain(|part| {
+            part.kind.is_traced() || is_its(part.name.split('.').next().unwrap_or_default())
+        });
     }
 }
 

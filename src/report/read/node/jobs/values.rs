@@ -154,6 +154,10 @@ impl JobValues {
         if later.count("uid").is_some_and(|uid| self.count("uid").is_some_and(|old| old != uid)) {
             self.0.remove("user");
         }
+        // The agent withdraws a grant of GPUs that the job's own processes contradict.
+        if later.text("gpu.list").is_some() && later.number("gpu.granted").is_none() {
+            self.0.remove("gpu.granted");
+        }
         self.0.reserve(later.0.len().saturating_sub(self.0.len()));
         for (leaf, value) in &later.0 {
             let is_lost = matches!(value, JobValue::Number(0.0))
