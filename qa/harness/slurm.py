@@ -1,4 +1,4 @@
-"""A one-node cluster of Debian's Slurm, with the shipped prolog and epilog.
+"""A one-node cluster of Debian's Slurm, with or without the shipped prolog and epilog.
 
 Needs root, slurmd, slurmctld, slurm-client and munge. The cluster has its own network, with
 loopback alone, its own /run, and a cgroup of its own as the root of all that it sees.
@@ -46,11 +46,14 @@ GresTypes=gpu
 SchedulerParameters=batch_sched_delay=0
 SlurmdParameters=config_overrides
 ReturnToService=2
-PrologFlags=Alloc
-Prolog={repo}/config/slurm/hwperf-prolog
-Epilog={repo}/config/slurm/hwperf-epilog
+{prolog}
 NodeName=localhost NodeAddr=127.0.0.1 {node} RealMemory=2000 Gres=gpu:{gpus} Features=perflock
 PartitionName=main Nodes=localhost Default=YES
+"""
+PROLOG = f"""
+PrologFlags=Contain
+Prolog={REPO}/config/slurm/hwperf-prolog
+Epilog={REPO}/config/slurm/hwperf-epilog
 """
 MOUNT = {
     "v1": """mount -t tmpfs none /sys/fs/cgroup
@@ -82,7 +85,7 @@ wait
 
 
 class Cluster:
-    def __init__(self, pmcd: Pmcd, version: str, tops: Sequence[Path]) -> None:
+    def __init__(self, pmcd: Pmcd, version: str, tops: Sequence[Path], has_prolog: bool) -> None:
         self.dir = pmcd.dir / "slurm"
         for directory in "bin", "state", "spool", "work":
             (self.dir / directory).mkdir(parents=True)
@@ -95,7 +98,8 @@ class Cluster:
             settings = re.sub(f"(?m)^(PCP_{name}_DIR)=.*", rf"\1={pmcd.dir}/{directory}", settings)
         (self.dir / "pcp.conf").write_text(settings)
         [node] = re.findall("CPUs=.*ThreadsPerCore=[0-9]+", run("slurmd", "-C").stdout)
-        conf = SLURM_CONF.format(dir=self.dir, repo=REPO, node=node, gpus=GPUS)
+        prolog = PROLOG if has_prolog else ""
+        conf = SLURM_CONF.format(dir=self.dir, prolog=prolog, node=node, gpus=GPUS)
         (self.dir / "slurm.conf").write_text(conf)
         cgroup_conf = f"CgroupPlugin=cgroup/{version}\nConstrainCores=yes\nIgnoreSystemd=yes\n"
         (self.dir / "cgroup.conf").write_text(f"{cgroup_conf}ConstrainRAMSpace=yes\n")
@@ -137,7 +141,9 @@ class Cluster:
 
 
 @contextmanager
-def cluster(pmcd: Pmcd, config: str, env: Mapping[str, str] | None = None) -> Iterator[Cluster]:
+def cluster(
+    pmcd: Pmcd, config: str, env: Mapping[str, str] | None = None, has_prolog: bool = True
+) -> Iterator[Cluster]:
     """Starts Slurm, and pmcd with the agent inside its mounts. Gives it once the node is idle."""
     # Slurm refuses v2 on a machine that also has v1.
     version = "v1" if cgroups.v1("cpuset") else "v2"
@@ -150,7 +156,7 @@ def cluster(pmcd: Pmcd, config: str, env: Mapping[str, str] | None = None) -> It
     try:
         for top in tops:
             cgroups.make(top)
-        slurm = Cluster(pmcd, version, tops)
+        slurm = Cluster(pmcd, version, tops, has_prolog)
         wait_for((slurm.dir / "booted").exists, "the daemons")
         pmcd.start(config, env=env, launcher=slurm.enter)
         wait_for(slurm.is_idle, "an idle node", 60)

@@ -1,5 +1,6 @@
 """Jobs of a real Slurm, with the shipped prolog and the agent's default config."""
 
+import contextlib
 import sys
 import time
 
@@ -47,6 +48,38 @@ def test_a_job_shows_up_under_its_id(pmcd, cluster):
     assert pmcd.value("hwperf.lock.count", "cpu") == 0
     cluster.as_user("scancel", job)
     wait_for(lambda: pmcd.value("hwperf.job.count") == 0, "the job to go", 60)
+
+
+def wait_for_facts(pmcd, job, expected):
+    def facts():
+        return {name: pmcd.value(f"hwperf.job.{name}", f"job_{job}") for name in expected}
+
+    with contextlib.suppress(TimeoutError):
+        wait_for(lambda: facts() == expected, "the facts")
+    assert facts() == expected
+
+
+def test_without_the_prolog_the_facts_come_from_the_first_task(pmcd, root):
+    with slurm.cluster(pmcd, '[gpu]\nengine = "off"\n', has_prolog=False) as cluster:
+        common = {"user": "nobody", "partition": "main", "cluster": "hwperf", "nodes": 1}
+        job = cluster.submit("sleep 300", "--array=3", "--job-name=<b>fold", "--account=chem")
+        task = {"name": "<b>fold", "account": "chem", "array_id": f"{job}_3", "cpu.granted": 1}
+        wait_for_facts(pmcd, job, common | task)
+        cluster.as_user("scancel", job)
+
+        # The step has one of the job's two CPUs.
+        step = "srun --ntasks=1 --exact sleep 300"
+        cluster.as_user("sh", "-c", f"salloc --ntasks=2 --job-name=try {step} >/dev/null 2>&1 &")
+        allocation = {"name": "try", "account": None, "array_id": None, "cpu.granted": 2}
+        wait_for_facts(pmcd, int(job) + 1, common | allocation)
+
+
+def test_an_idle_allocation_has_an_owner_and_a_grant(pmcd, cluster):
+    cluster.as_user("salloc", "--no-shell", "--ntasks=2", "--account=chem")
+    wait_for_facts(pmcd, 1, {"user": "nobody", "account": "chem", "cpu.granted": 2, "nodes": 1})
+    cluster.as_user("scancel", 1)
+    wait_for(lambda: pmcd.value("hwperf.job.count") == 0, "the job to go", 60)
+    assert list(pmcd.values("hwperf.job.ended.id").values()) == ["1"]
 
 
 @pytest.mark.parametrize(
@@ -99,6 +132,7 @@ def test_a_requeued_job_is_two_runs(pmcd, cluster):
     cluster.as_user("scancel", job)
     wait_for(lambda: pmcd.value("hwperf.job.ended.count") == 2, "the second run's end", 60)
     assert list(pmcd.values("hwperf.job.ended.id").values()) == [job, job]
+    assert sorted(pmcd.values("hwperf.job.ended.restarts").values()) == [0, 1]
 
 
 def test_a_gpu_that_is_reserved_and_never_opened_shows_with_no_config(pmcd, root):
@@ -110,4 +144,5 @@ def test_a_gpu_that_is_reserved_and_never_opened_shows_with_no_config(pmcd, root
         wait_for(lambda: pmcd.value("hwperf.job.ended.count") == 2, "their ends", 60)
         assert sorted(pmcd.values("hwperf.job.ended.gpu.reserved").values()) == ["gpu0", "gpu1"]
         assert list(pmcd.values("hwperf.job.ended.gpu.opened").values()) == ["", ""]
-        wait_for(lambda: not cluster.as_user("ls", "/run/hwperf-gpus").stdout, "the epilogs")
+        files = "find", "/run/hwperf-gpus", "-type", "f"
+        wait_for(lambda: not cluster.as_user(*files).stdout, "the epilogs")
