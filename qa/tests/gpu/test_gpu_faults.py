@@ -121,6 +121,7 @@ def test_a_lost_gpu_keeps_its_identity_and_takes_no_other_with_it(node, engine):
     world.xid(0, 79)
     world.lose(0)
     node.wait("gpu.available", "gpu0", 0)
+    node.wait("gpu.xid.count", "gpu0.xid79", 1)
     node.wait("gpu.prof.sm_active", "gpu1", pytest.approx(60))
     assert node.values("gpu.temperature") == {"gpu1": 45}
     assert (node.value("gpu.count"), node.value("gpu.xid.count", "gpu0.xid79")) == (1, 1)

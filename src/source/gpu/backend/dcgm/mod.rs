@@ -209,6 +209,7 @@ impl Backend for DcgmBackend {
     }
 
     fn watch(&mut self, entities: &[Entity]) -> Result<Vec<Note>> {
+        self.xids.read(&self.connection)?;
         self.profiler.unwatch(&self.connection)?;
         self.profiler.lacking.clear();
         self.watch_set.release(&self.connection)?;

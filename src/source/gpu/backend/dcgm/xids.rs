@@ -17,6 +17,9 @@ pub struct XidHistory {
     seen: FxHashMap<(EntityPair, i64, i64), usize>,
     /// By index in the inventory, the stamp of the latest XID.
     latest: FxHashMap<usize, i64>,
+    /// New XIDs that have been read from the history, and not yet been taken, with their codes and
+    /// stamps.
+    unclaimed: Vec<(EntityPair, u64, i64)>,
     /// Whether the history may hold a new XID. Reading it takes a round trip for each entity.
     pub is_due: bool,
 }
@@ -38,23 +41,31 @@ impl XidHistory {
         entities: &[Entity],
         since: i64,
     ) -> Result<Vec<Xid>> {
-        if !std::mem::take(&mut self.is_due) {
-            return Ok(Vec::new());
+        if std::mem::take(&mut self.is_due) {
+            self.read(connection)?;
         }
-        let (mut xids, mut present) = (Vec::new(), FxHashMap::default());
+        let place = |(pair, code, stamp)| {
+            Some(Xid { entity: connection.place(pair, entities)?, code, stamp, is_inferred: false })
+        };
+        Ok(self.unclaimed.drain(..).filter_map(place).filter(|xid| xid.stamp > since).collect())
+    }
+
+    /// Reads the history. Call it before the watches end, too: a lost GPU is not watched again, and
+    /// its last XID tends to say why it was lost.
+    pub fn read(&mut self, connection: &DcgmConnection) -> Result<()> {
+        let mut present = FxHashMap::default();
         for &(group, fields) in &self.watches {
             let history =
                 non_fatal(connection.library.history(connection.engine, group, fields, 0))?;
             for entry @ (pair, stamp, code) in history.unwrap_or_default() {
                 let count: &mut usize = present.entry(entry).or_default();
                 *count += 1;
-                let is_new = *count > self.seen.get(&entry).copied().unwrap_or(0) && stamp > since;
+                let is_new = *count > self.seen.get(&entry).copied().unwrap_or(0);
                 if is_new
                     && let FieldReading::Value(code) = integer(code)
                     && let Some(code) = code.as_u64().filter(|&code| code != 0)
-                    && let Some(entity) = connection.place(pair, entities)
                 {
-                    xids.push(Xid { entity, code, stamp, is_inferred: false });
+                    self.unclaimed.push((pair, code, stamp));
                 }
             }
         }
@@ -62,6 +73,6 @@ impl XidHistory {
         let answered: FxHashSet<EntityPair> = present.keys().map(|key| key.0).collect();
         self.seen.retain(|(pair, ..), _| !answered.contains(pair));
         self.seen.extend(present);
-        Ok(xids)
+        Ok(())
     }
 }
