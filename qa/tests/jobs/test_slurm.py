@@ -138,7 +138,8 @@ def test_a_requeued_job_is_two_runs(pmcd, cluster):
 def test_a_gpu_that_is_reserved_and_never_opened_shows_with_no_config(pmcd, root):
     with World(pmcd.dir, gpus=slurm.GPUS) as world, slurm.cluster(pmcd, world.config()) as cluster:
         jobs = [cluster.submit("sleep 300", "--gres=gpu:1", "--ntasks=1") for _ in range(2)]
-        reserved = {f"job_{job}": f"gpu{gpu}" for gpu, job in enumerate(jobs)}
+        # Slurm counts by device file, and the simulated boards' minors run against their indexes.
+        reserved = {f"job_{jobs[0]}": "gpu1", f"job_{jobs[1]}": "gpu0"}
         wait_for(lambda: pmcd.values("hwperf.job.gpu.reserved") == reserved, f"{reserved}", 60)
         cluster.as_user("scancel", *jobs)
         wait_for(lambda: pmcd.value("hwperf.job.ended.count") == 2, "their ends", 60)
