@@ -65,6 +65,10 @@ def wait_for_holders(pmcd, *uids):
     wait_for(lambda: tuple(pmcd.values(holders).values()) == uids, f"holders {uids}")
 
 
+def wait_for_jobs(pmcd, *ids):
+    wait_for(lambda: tuple(pmcd.values("hwperf.job.id").values()) == ids, f"jobs {ids}")
+
+
 def test_a_job_asks_with_a_word(pmcd, script):
     for request, cpu, gpu in [
         ({"comment": "run 3, perflock"}, 1, 1),
@@ -93,18 +97,27 @@ def test_slurm_before_22_05_is_asked_for_the_comment(pmcd, script):
 
 def test_a_job_is_on_record_from_its_prolog_to_its_epilog(pmcd, script):
     node = {"SLURMD_NODENAME": "n2", "SLURM_CLUSTER_NAME": "north"}
-    job = {"account": "chem", "nodelist": "n[1-2]", "num_nodes": "2", "cpus_per_node": "8,4"}
-    job |= {"restart_count": "1", "end_time": "1798203600", "comment": "private"}
+    job = {"account": "chem", "nodelist": "n[1-2]", "num_nodes": "2", "cpus_per_node": "8,1"}
+    job |= {"restart_count": "1", "end_time": "4102444800", "comment": "private"}
     before = time.time()
     assert script("prolog", env=node, **job).stderr == ""
     [(name, record)] = records(pmcd).items()
-    assert (name, record["uid"], record["time_limit"]) == ("7", NOBODY, 1798203600)
+    assert (name, record["uid"], record["time_limit"]) == ("7", NOBODY, 4102444800)
     assert int(before) <= record["written"]["secs_since_epoch"] <= time.time()
     facts = {name: fact for name, fact in record["facts"].items() if fact is not None}
-    granted = {"nodes": 2, "cpus": 4, "gpus": []}
+    granted = {"nodes": 2, "cpus": 1, "gpus": []}
     assert facts == {"number": 7, "account": "chem", "cluster": "north", "restarts": 1} | granted
+    wait_for(lambda: pmcd.values("hwperf.job.cpu.granted") == {"job_7": 1}, "the job")
     assert script("epilog").stderr == ""
     assert records(pmcd) == {}
+    wait_for_jobs(pmcd)
+
+
+def test_the_epilog_of_0_2_ends_a_job_that_has_no_gpu(pmcd, script):
+    script("prolog")
+    wait_for_jobs(pmcd, "7")
+    script("epilog", release="0.2")
+    wait_for_jobs(pmcd)
 
 
 def test_the_scripts_keep_the_mapping_files(pmcd, script):
@@ -142,8 +155,10 @@ def test_the_scripts_of_0_2_work_beside_these(pmcd, script, prolog, epilog):
     assert script("prolog", 7, prolog, **job).stderr == ""
     assert mapping(pmcd) == {"0": ["7"], "1": ["7"], "0.sluid": [SLUID], "1.sluid": [SLUID]}
     wait_for_holders(pmcd, NOBODY)
+    wait_for_jobs(pmcd, "7")
     assert script("epilog", 7, epilog, **job).stderr == ""
     pmcd.wait_for_held(False)
+    wait_for_jobs(pmcd)
     assert (mapping(pmcd), list((pmcd.dir / "slurm").iterdir())) == ({}, [])
     script("prolog", 8)
     assert list(records(pmcd)) == ["8"]

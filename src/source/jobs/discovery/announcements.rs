@@ -5,12 +5,13 @@ use std::io::ErrorKind;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use super::job::Announcement;
+use super::job::{Announcement, TrackedJob};
 use super::mapping::{self, Mapping};
 use super::tracker::Tracker;
 use super::watch::{CgroupWatches, Changes, Interest, PatternTail};
 use crate::os::sysroot::Sysroot;
 use crate::slurm::record::{self, Record};
+use crate::source::jobs::claims::JobId;
 use crate::source::jobs::settings::{GlobLevel, MAX_JOBS, Settings};
 
 /// For how long a job is in a mapping file with neither a cgroup nor a record before it counts as
@@ -101,6 +102,30 @@ impl Announcements {
                 self.listed.insert(number, ListedJob { uid, due });
             }
             self.new_mapping = Some(read);
+        }
+    }
+
+    /// Ends those of `jobs` that have no cgroup and whose record no longer holds. The epilog of
+    /// release 0.2 leaves the record's file in place, so no event tells of that.
+    pub fn end_outdated(
+        &mut self,
+        settings: &Settings,
+        jobs: &BTreeSet<JobId>,
+        tracker: &mut Tracker,
+        sysroot: &Sysroot,
+        now: Instant,
+    ) {
+        for id in jobs {
+            let is_only_on_record =
+                |job: &&TrackedJob| job.announcement == Announcement::Record && !job.has_cgroup();
+            let job = tracker.entries.get(id).filter(is_only_on_record);
+            let Some(number) = job.and_then(|job| job.number) else { continue };
+            let directory = record::directory(&sysroot.join(settings.mapping_path()));
+            let read = Record::read(&directory.join(number.to_string()));
+            if read.is_err_and(|error| error.kind() == ErrorKind::NotFound) {
+                self.records.remove(&number);
+                tracker.take_record(number, None, now);
+            }
         }
     }
 

@@ -160,7 +160,10 @@ impl JobFinder {
         }
         self.announcements.follow_listed(settings, &mut self.tracker, now);
 
-        let inspected = self.inspect(&changes, now);
+        let mut inspected = self.inspect(&changes, now);
+        let Self { announcements, tracker, sysroot, .. } = self;
+        announcements.end_outdated(settings, &inspected, tracker, sysroot, now);
+        inspected.retain(|id| tracker.entries.contains_key(id));
         self.tracker.has_scanned |= changes.needs_scan && !self.is_inconclusive;
         for &Departure { id, .. } in &self.tracker.departures {
             self.watches.renew(WatchGroup::Job(id));
