@@ -77,6 +77,14 @@ def test_a_user_cannot_make_up_jobs_in_a_delegated_cgroup(pmcd, sysroot):
     assert "jobs: 0 running" in pmcd.tool("check", "-c", pmcd.config, "--sysroot", sysroot).stdout
 
 
+@pytest.mark.usefixtures("root")
+def test_a_cgroup_that_is_delegated_after_it_was_found_is_that_users(pmcd):
+    job = fake_job(start(pmcd) / "job_1")
+    wait_for_values(pmcd, "count", {"": 1})
+    os.chown(job, NOBODY, NOBODY)
+    wait_for_values(pmcd, "uid", {"job_1": NOBODY})
+
+
 def test_check_says_that_an_empty_cgroup_claims_no_cpu(pmcd, sysroot):
     for name, populated in ("job_300", 0), ("job_305", 1):
         job = fake_job(sysroot / SCOPE / name, "0-1")

@@ -36,7 +36,6 @@ impl CgroupId {
 pub struct CgroupDir {
     pub path: PathBuf,
     pub identity: CgroupId,
-    pub owner: u32,
     /// The place of the pattern that matched it, in the list of patterns.
     pub rank: usize,
 }
@@ -45,6 +44,12 @@ impl CgroupDir {
     /// Whether another cgroup has been made at this one's path.
     pub fn is_replaced(&self) -> bool {
         fs::metadata(&self.path).is_ok_and(|metadata| CgroupId::of(&metadata) != self.identity)
+    }
+
+    /// The directory's owner just now. A cgroup is delegated to a user after it has been made.
+    pub fn owner(&self) -> Option<u32> {
+        let metadata = fs::metadata(&self.path).ok()?;
+        (CgroupId::of(&metadata) == self.identity).then(|| metadata.uid())
     }
 
     pub fn is_gone(&self) -> bool {
@@ -111,7 +116,7 @@ impl<'a> CgroupScan<'a> {
         };
         let Some((level, below)) = levels.split_first() else {
             let identity = CgroupId::of(&metadata);
-            self.found.push(CgroupDir { path, identity, owner: metadata.uid(), rank });
+            self.found.push(CgroupDir { path, identity, rank });
             return;
         };
         // Under cgroup v1, Slurm removes a user's directory along with the user's last job.

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use crate::os::process::{status_field, status_number};
 use crate::os::sysroot::Sysroot;
 use crate::source::jobs::discovery::cgroup;
-use crate::source::jobs::discovery::scan::JobCgroups;
+use crate::source::jobs::discovery::scan::{CgroupDir, JobCgroups};
 
 /// The most processes of a job that are looked at. If all of these are root's, so is the job.
 const MAX_PROCESSES: usize = 256;
@@ -24,7 +24,7 @@ pub fn by_path(cgroup: &Path) -> Option<u32> {
 /// The owner by the cgroup's path, or the user to whom the cgroup is delegated.
 fn by_cgroup(job: &JobCgroups) -> Option<u32> {
     let named = job.directories.iter().find_map(|directory| by_path(&directory.path));
-    named.or_else(|| job.directories.iter().map(|directory| directory.owner).find(|&uid| uid != 0))
+    named.or_else(|| job.directories.iter().filter_map(CgroupDir::owner).find(|&uid| uid != 0))
 }
 
 pub struct JobProcess {
