@@ -107,6 +107,7 @@ def test_under_sluids_the_number_is_slurmstepds_and_no_environment_can_change_it
     wait_for_values(pmcd, "id", {"sEKNKTV3WPV500": "4711", "sEKNKTV3WPV600": "sEKNKTV3WPV600"})
     assert pmcd.value("hwperf.job.sluid", "sEKNKTV3WPV500") == "sEKNKTV3WPV500"
     assert pmcd.values("hwperf.job.name") == {}
+    assert list(pmcd.values("hwperf.job.batch_step").values()) == [1, 1]
 
 
 def test_an_environment_that_hangs_is_endless_or_is_unreadable_costs_only_its_facts(

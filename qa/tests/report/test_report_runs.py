@@ -80,6 +80,14 @@ def test_a_requeue_is_another_run(tmp_path, second):
     assert seconds == [10 * MINUTE, 15 * MINUTE] and len(ranked(tmp_path)) == 2
 
 
+@pytest.mark.parametrize("first", [FIRST_RUN, {}], ids=["of one", "of both"])
+def test_two_batch_scripts_are_two_runs_although_the_facts_were_not_read(tmp_path, first):
+    script = {"batch_step": 1}
+    write(tmp_path, [step("a", 0, 10, first | script), step("a", 30, 35, script)])
+    rows = ranked(tmp_path)
+    assert sorted(row["job"]["seconds"] for row in rows) == [5 * MINUTE, 10 * MINUTE]
+
+
 def test_without_the_facts_the_parts_are_summed_and_run_picks_one(tmp_path):
     write(tmp_path, [step("a", 0, 10, {}), step("a", 30, 35, {})])
     result, [row] = report_json(1, "-a", tmp_path), ranked(tmp_path)

@@ -117,7 +117,7 @@ impl Joiner<'_> {
         let has_facts = parts
             .iter()
             .any(|one| one.job().restarts.is_some() || one.part.allocation_start.is_some());
-        if has_facts {
+        if has_facts || parts.iter().filter(|one| one.part.has_batch_step).count() > 1 {
             let runs =
                 by_requeue(parts).into_iter().filter_map(|run| self.run(&job, run.parts, true));
             let runs: Vec<_> = runs.collect();
@@ -298,7 +298,15 @@ fn by_requeue(mut parts: Vec<PlacedPart>) -> Vec<PartGroup> {
         let is_later = starts.is_some_and(|(first, own)| {
             own > first + 1.0 && own > run.span.end - CLOCK_SKEW_SECONDS
         });
+        // A script may end before its facts are read. Each run has one script, all the same.
+        let is_another_script = one.part.has_batch_step
+            && one.job().restarts.is_none()
+            && run
+                .parts
+                .iter()
+                .any(|other| other.part.has_batch_step && !other.part.span.overlaps(one.part.span));
         !is_later
+            && !is_another_script
             && agree(&one.job().restarts, &run.job.restarts)
             && agree(&one.job().sluid, &run.job.sluid)
     })

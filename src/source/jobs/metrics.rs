@@ -19,6 +19,7 @@ pub const FINALS: &[MetricId] = &[
     ENERGY_PACKAGE, ENERGY_DRAM, SOCKET_SHARED_TIME,
     NAME, ACCOUNT, PARTITION, CLUSTER_NAME, ARRAY_ID, HET_ID, SLUID, NODES, RESTARTS,
     ALLOCATION_START, BOOT, SUSPENDED_TIME, CPU_GRANTED, CPU_CORES, GPU_GRANTED, GPU_MIG,
+    BATCH_STEP,
 ];
 
 const CLUSTER: u32 = 4;
@@ -164,6 +165,10 @@ metrics! {
     "Time for which the job has been suspended",
     "The part of hwperf.job.age in which the scheduler had frozen all its steps on this \
      node. A suspended job claims no CPU.";
+    BATCH_STEP = (4, 92) "batch_step" [JOBS] U32 Instant Unit::NONE,
+    "1 if the job's batch script has run on this node",
+    "A job runs its script once for each time that it is queued, so this tells a requeue where \
+     hwperf.job.restarts is not known. No value unless the step's cgroup has been seen.";
 
     CPU_LIST = (4, 20) "cpu.list" [JOBS] String Instant Unit::NONE,
     "CPUs that the job may run on",

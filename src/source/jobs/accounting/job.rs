@@ -205,6 +205,7 @@ impl Job {
             metrics::ARRAY_ID => facts.array_id.clone()?.into(),
             metrics::HET_ID => facts.het_id.clone()?.into(),
             metrics::SLUID => facts.sluid.clone()?.into(),
+            metrics::BATCH_STEP if info.has_had_batch_step => 1_u32.into(),
             metrics::NODES => facts.nodes?.into(),
             metrics::RESTARTS => facts.restarts?.into(),
             metrics::ALLOCATION_START => (facts.start? as f64).into(),

@@ -324,6 +324,7 @@ impl FollowedRun {
             is_key_unique: boot.is_some() && self.number.is_some(),
             span: TimeSpan { start, end: self.span.end.max(start) },
             allocation_start: values.time("allocation_start"),
+            has_batch_step: values.count("batch_step").is_some(),
             run,
         })
     }

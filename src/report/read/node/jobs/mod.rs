@@ -40,6 +40,7 @@ pub struct RunPart {
     /// All of it, also beyond the end of the period.
     pub span: TimeSpan,
     pub allocation_start: Option<f64>,
+    pub has_batch_step: bool,
     /// Whether its records had anything to tell one run from another, such as its number or age.
     pub is_identified: bool,
     /// Two parts with the same are the same, read twice.

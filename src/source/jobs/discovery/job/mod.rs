@@ -57,6 +57,7 @@ pub struct JobInfo {
     /// The job is still being set up, so its cpuset is no claim yet.
     pub is_being_set_up: bool,
     pub is_suspended: bool,
+    pub has_had_batch_step: bool,
     /// A dead job has left this cgroup behind, so it is given no CPUs.
     pub is_abandoned: bool,
     /// The job has counters of its own, or they are about to be opened.
@@ -242,7 +243,9 @@ impl TrackedJob {
         let Inspector { sysroot, now, .. } = *inspector;
         self.is_inspected = true;
         inspector.watches.renew(WatchGroup::Job(id));
-        self.info.is_suspended = steps::watch(id, &self.cgroups, sysroot, inspector.watches);
+        let steps = steps::watch(id, &self.cgroups, sysroot, inspector.watches);
+        self.info.is_suspended = steps.are_suspended;
+        self.info.has_had_batch_step |= steps.has_batch;
         if let Some(first) = self.cgroups.directories.first() {
             self.set_cgroup_path(&first.path.clone(), sysroot);
             let was_unwatched = self.occupancy.has_started();

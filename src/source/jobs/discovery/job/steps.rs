@@ -21,9 +21,15 @@ fn is_frozen(cgroup: &Path) -> Option<bool> {
         .ok()
 }
 
-/// Watches the job's cgroups and their steps, and says whether the job is suspended: whether all of
-/// it is frozen, or every step that can run the user's work.
-pub fn watch(id: JobId, job: &JobCgroups, sysroot: &Sysroot, watches: &mut CgroupWatches) -> bool {
+#[derive(Default)]
+pub struct Steps {
+    /// All of the job is frozen, or every step that can run the user's work.
+    pub are_suspended: bool,
+    pub has_batch: bool,
+}
+
+/// Watches the job's cgroups and their steps, and says what those are doing.
+pub fn watch(id: JobId, job: &JobCgroups, sysroot: &Sysroot, watches: &mut CgroupWatches) -> Steps {
     let mut tops = Vec::from_iter(job.directories.iter().map(|directory| directory.path.clone()));
     let in_freezer = tops.first().and_then(|first| in_hierarchy(first, "freezer", sysroot));
     tops.extend(in_freezer.filter(|path| !tops.contains(path) && path.exists()));
@@ -31,16 +37,17 @@ pub fn watch(id: JobId, job: &JobCgroups, sysroot: &Sysroot, watches: &mut Cgrou
         watches.add(cgroup, Interest::Job(id));
         is_frozen(cgroup)
     };
-    let mut is_suspended = false;
+    let mut steps = Steps::default();
     for top in tops {
-        is_suspended |= watch_one(&top) == Some(true);
+        steps.are_suspended |= watch_one(&top) == Some(true);
         let (mut has_frozen_step, mut has_running_step) = (false, false);
         for step in children(&top).take(MAX_STEPS) {
             let is_frozen = watch_one(&step).max(watch_one(&step.join(TASKS)));
+            steps.has_batch |= step.ends_with("step_batch");
             has_frozen_step |= is_frozen == Some(true);
             has_running_step |= is_frozen == Some(false) && !step.ends_with("step_extern");
         }
-        is_suspended |= has_frozen_step && !has_running_step;
+        steps.are_suspended |= has_frozen_step && !has_running_step;
     }
-    is_suspended
+    steps
 }
