@@ -10,13 +10,13 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::io::{self, Read, Write};
 use std::os::unix::net::UnixStream;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use nix::sys::prctl;
 use nix::sys::signal::{Signal, kill};
 use nix::sys::signalfd::{SignalFd, siginfo};
 use nix::sys::wait::waitpid;
-use nix::unistd::{Pid, getpid};
+use nix::unistd::{Pid, getpid, getppid};
 
 use super::sys;
 use crate::os::process::{all_pids, read_status, status_field, status_number};
@@ -114,6 +114,7 @@ fn serve(mut socket: &UnixStream, signals: &SignalFd, wrapper: Pid) {
             continue;
         }
         if socket.read_exact(&mut message).is_err() {
+            wait_for_end_of(wrapper);
             return command.into_iter().for_each(kill_with_descendants);
         }
         match i32::from_ne_bytes(message) {
@@ -129,6 +130,15 @@ fn serve(mut socket: &UnixStream, signals: &SignalFd, wrapper: Pid) {
             }
             pid => command = Some(Pid::from_raw(pid)),
         }
+    }
+}
+
+/// The socket closes before the wrapper's exit is complete. If that exit then orphans a process
+/// group with a stopped member, the kernel hangs the group up, and its descendants get away.
+fn wait_for_end_of(wrapper: Pid) {
+    let limit = Instant::now() + PATIENCE;
+    while getppid() == wrapper && Instant::now() < limit {
+        std::thread::sleep(Duration::from_millis(1));
     }
 }
 
