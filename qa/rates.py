@@ -19,7 +19,7 @@ from pathlib import Path
 
 REPO = Path(__file__).resolve().parents[1]
 CONFIG = REPO / "config"
-NOTICE = "# Written by qa/rates.py, which explains the conditions. See also docs/views.md."
+NOTICE = "# Written by qa/rates.py, which explains the conditions. See also docs/watching.md."
 
 
 def agree(one: str, other: str) -> str:

@@ -111,7 +111,7 @@ def test_each_panel_gives_the_planted_values(site, name):
 
 
 def test_the_manuals_queries_work_as_written(site):
-    manual = (REPO / "docs/prometheus.md").read_text()
+    manual = (REPO / "docs/clusters.md").read_text()
     found = [q.replace("5m", WINDOW) for q in re.findall(r"(?s)```promql\n(.*?)```", manual)]
     expected = [
         whole(160),

@@ -35,8 +35,8 @@ CPUS = {"node1": 16, "node2": 20, "node3": 24}
 CLONE_NEWUTS = 0x04000000
 
 
-def recipe(language, word, manual=MANUAL):
-    blocks = re.findall(rf"(?s)```{language}\n(.*?)```", manual)
+def recipe(language, word):
+    blocks = re.findall(rf"(?s)```{language}\n(.*?)```", MANUAL)
     return next(block for block in blocks if word in block)
 
 
@@ -150,8 +150,7 @@ def test_pmseries_gives_values_and_labels(cluster, name):
 
 
 def test_prometheus_gives_true_rates_and_labels(cluster):
-    manual = (REPO / "docs/prometheus.md").read_text()
-    query = recipe("promql", "flops", manual).replace("5m", "30s")
+    query = recipe("promql", "flops").replace("5m", "30s")
 
     def by_node(query):
         return {labels["hostname"]: value for labels, value in cluster.prometheus.query(query)}
