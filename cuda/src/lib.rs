@@ -9,6 +9,7 @@ mod ffi;
 mod guard;
 mod link;
 mod names;
+mod peaks;
 mod protocol;
 mod session;
 mod spans;

@@ -11,7 +11,7 @@ use std::{env, mem};
 
 use crate::protocol::{self, Greeting};
 use crate::sys;
-use crate::table::{FILE_BYTES, SharedTable};
+use crate::table::{SharedTable, Version};
 
 /// The longest that a stuck agent can delay a program's start.
 const ANSWER_LIMIT: Duration = Duration::from_secs(3);
@@ -70,7 +70,8 @@ pub struct Link {
 impl Link {
     /// The error says why the program is not to be traced.
     pub fn open() -> Result<Self, String> {
-        let table = sys::without_signals(|| sys::sealed_memory_file(FILE_BYTES as u64))
+        let bytes = Version::Two.file_bytes() as u64;
+        let table = sys::without_signals(|| sys::sealed_memory_file(bytes))
             .and_then(Descriptor::new)
             .map_err(|error| format!("cannot make a file in memory: {error}"))?;
         let link = Self { lockfile: lockfile(), table, next_attempt: Instant::now() };

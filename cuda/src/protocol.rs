@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 /// The environment variable in which `hwperf trace` names the lockfile.
 pub const LOCKFILE_VARIABLE: &str = "HWPERF_LOCKFILE";
 
-/// The digit is the version of this protocol and of the table.
+/// The digit is the version of this protocol. The table has a version of its own.
 pub type Greeting = [u8; 8];
 /// From a program that has not begun to trace, and so can still stay out.
 pub const STARTING: Greeting = *b"hwperf1+";

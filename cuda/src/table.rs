@@ -6,16 +6,42 @@
 //!
 //! ```text
 //! copy: checksum generation rows has_cupti enabled busy_time unattributed_time lost  row...
+//!       peaks  peak...
 //! row:  name[47] method[1] kernel_time copy_time kernels enabled
+//! peak: row[1] microsecond[7] duration
 //! ```
+//!
+//! In version 1, which the library of release 0.2 writes, a copy ends with its rows.
 
 pub const MAX_ROWS: usize = 256;
+pub const MAX_PEAKS: usize = 2048;
 pub const NAME_BYTES: usize = 47;
 const WORD: usize = size_of::<u64>();
 const HEADER_BYTES: usize = 8 * WORD;
 const ROW_BYTES: usize = NAME_BYTES + 1 + 4 * WORD;
-pub const COPY_BYTES: usize = HEADER_BYTES + MAX_ROWS * ROW_BYTES;
-pub const FILE_BYTES: usize = 2 * COPY_BYTES;
+const PEAK_BYTES: usize = 2 * WORD;
+
+/// A file's size tells its version.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Version {
+    One,
+    Two,
+}
+
+impl Version {
+    pub fn of_file(bytes: usize) -> Option<Self> {
+        [Self::One, Self::Two].into_iter().find(|version| version.file_bytes() == bytes)
+    }
+
+    pub fn copy_bytes(self) -> usize {
+        let peaks = if self == Self::One { 0 } else { WORD + MAX_PEAKS * PEAK_BYTES };
+        HEADER_BYTES + MAX_ROWS * ROW_BYTES + peaks
+    }
+
+    pub fn file_bytes(self) -> usize {
+        2 * self.copy_bytes()
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Method {
@@ -54,7 +80,18 @@ pub struct TableRow {
     pub enabled: u64,
 }
 
-/// Rows are only ever added, and no number falls.
+/// A kernel that is longer than all that its row has finished since. The peaks give the longest
+/// kernel after any moment, so the program need not know when the agent's clients fetch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Peak {
+    pub row: u8,
+    /// The [`SharedTable::microsecond`] of the first table that counted it.
+    pub microsecond: u64,
+    /// In nanoseconds.
+    pub duration: u64,
+}
+
+/// Rows are only ever added, and no counter falls.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct SharedTable {
     /// Rises with each write, from 1.
@@ -66,6 +103,8 @@ pub struct SharedTable {
     pub unattributed_time: u64,
     pub lost: u64,
     pub rows: Vec<TableRow>,
+    /// `None` in version 1.
+    pub peaks: Option<Vec<Peak>>,
 }
 
 impl TableRow {
@@ -82,14 +121,44 @@ impl TableRow {
     }
 }
 
+impl Peak {
+    fn encode(&self) -> [u64; 2] {
+        [self.microsecond << u8::BITS | u64::from(self.row), self.duration]
+    }
+
+    fn decode(bytes: &[u8; PEAK_BYTES]) -> Option<Self> {
+        let [first, duration] = words(bytes)?;
+        Some(Self { row: first as u8, microsecond: first >> u8::BITS, duration })
+    }
+}
+
 impl SharedTable {
+    /// When the table was made, from the start of the tracing.
+    pub fn microsecond(&self) -> u64 {
+        self.enabled / 1000
+    }
+
+    /// By row, the longest of the kernels that were counted after that microsecond, or else 0.
+    pub fn longest_kernels(&self, after: u64) -> Option<[u64; MAX_ROWS]> {
+        let mut longest = [0; MAX_ROWS];
+        for peak in self.peaks.as_ref()?.iter().filter(|peak| peak.microsecond > after) {
+            let of_row = &mut longest[usize::from(peak.row)];
+            *of_row = peak.duration.max(*of_row);
+        }
+        Some(longest)
+    }
+
+    fn version(&self) -> Version {
+        if self.peaks.is_some() { Version::Two } else { Version::One }
+    }
+
     pub fn counters(&self) -> [u64; 4] {
         [self.enabled, self.busy_time, self.unattributed_time, self.lost]
     }
 
     /// Where in the file this generation goes.
     pub fn offset(&self) -> u64 {
-        self.generation % 2 * COPY_BYTES as u64
+        self.generation % 2 * self.version().copy_bytes() as u64
     }
 
     pub fn encode(&self) -> Vec<u8> {
@@ -101,39 +170,59 @@ impl SharedTable {
             copy.push(row.key.method as u8);
             copy.extend(row.counters().into_iter().flat_map(u64::to_le_bytes));
         }
-        seal(&mut copy);
+        if let Some(peaks) = &self.peaks {
+            copy.extend((peaks.len() as u64).to_le_bytes());
+            copy.extend(peaks.iter().flat_map(Peak::encode).flat_map(u64::to_le_bytes));
+        }
+        seal(&mut copy, self.version());
         copy
     }
 
     /// The later of the whole copies in a file, whatever bytes that holds.
     pub fn latest(file: &[u8]) -> Option<Self> {
-        file.chunks(COPY_BYTES).filter_map(Self::decode).max_by_key(|table| table.generation)
+        let version = Version::of_file(file.len())?;
+        let copies = file.chunks(version.copy_bytes());
+        copies.filter_map(|copy| Self::decode(copy, version)).max_by_key(|table| table.generation)
     }
 
-    fn decode(copy: &[u8]) -> Option<Self> {
-        let used = used_part(copy)?;
-        let [sum, generation, _, has_cupti, enabled, busy_time, unattributed_time, lost] =
+    fn decode(copy: &[u8], version: Version) -> Option<Self> {
+        let used = used_part(copy, version)?;
+        let [sum, generation, row_count, has_cupti, enabled, busy_time, unattributed_time, lost] =
             words(used)?;
         if sum != checksum(used) {
             return None;
         }
-        let rows = used[HEADER_BYTES..].as_chunks().0.iter().map(TableRow::decode);
-        let (rows, has_cupti) = (rows.collect::<Option<_>>()?, has_cupti != 0);
-        Some(Self { generation, has_cupti, enabled, busy_time, unattributed_time, lost, rows })
+        let (rows, rest) = used[HEADER_BYTES..].split_at(row_count as usize * ROW_BYTES);
+        let peaks = rest.get(WORD..).map(|peaks| peaks.as_chunks().0.iter());
+        Some(Self {
+            generation,
+            has_cupti: has_cupti != 0,
+            enabled,
+            busy_time,
+            unattributed_time,
+            lost,
+            rows: rows.as_chunks().0.iter().map(TableRow::decode).collect::<Option<_>>()?,
+            peaks: peaks.map(|peaks| peaks.filter_map(Peak::decode).collect()),
+        })
     }
 }
 
 /// Makes a copy's checksum fit its content.
-pub fn seal(copy: &mut [u8]) {
-    if let Some(sum) = used_part(copy).map(checksum) {
+pub fn seal(copy: &mut [u8], version: Version) {
+    if let Some(sum) = used_part(copy, version).map(checksum) {
         copy[..WORD].copy_from_slice(&sum.to_le_bytes());
     }
 }
 
-fn used_part(copy: &[u8]) -> Option<&[u8]> {
+fn used_part(copy: &[u8], version: Version) -> Option<&[u8]> {
+    let at_most = |count: u64, most| usize::try_from(count).ok().filter(|&count| count <= most);
     let [_, _, rows] = words(copy)?;
-    let rows = usize::try_from(rows).ok().filter(|&rows| rows <= MAX_ROWS)?;
-    copy.get(..HEADER_BYTES + rows * ROW_BYTES)
+    let mut end = HEADER_BYTES + at_most(rows, MAX_ROWS)? * ROW_BYTES;
+    if version == Version::Two {
+        let [peaks] = words(copy.get(end..)?)?;
+        end += WORD + at_most(peaks, MAX_PEAKS)? * PEAK_BYTES;
+    }
+    copy.get(..end)
 }
 
 /// Against torn writes, not against forgery. A file of zeros does not pass.
@@ -156,12 +245,14 @@ mod tests {
         let key = RowKey::new(&[b'x'; 60], Method::Events);
         let row = TableRow { key, kernel_time: generation, copy_time: 2, kernels: 3, enabled: 4 };
         let rows = vec![row; generation as usize];
-        SharedTable { generation, has_cupti: true, lost: 9, rows, ..SharedTable::default() }
+        let peak = Peak { row: 255, microsecond: 1 << 55, duration: generation };
+        let peaks = Some(vec![peak; generation as usize * MAX_PEAKS / MAX_ROWS]);
+        SharedTable { generation, has_cupti: true, lost: 9, rows, peaks, ..SharedTable::default() }
     }
 
     #[test]
     fn a_write_that_stops_at_any_byte_leaves_a_whole_table() {
-        let mut file = vec![0; FILE_BYTES];
+        let mut file = vec![0; Version::Two.file_bytes()];
         assert_eq!(SharedTable::latest(&file), None);
         let mut earlier = None;
         for table in (1..5).map(table) {
@@ -178,7 +269,7 @@ mod tests {
     #[test]
     fn a_full_table_fills_its_copy_and_names_are_cut() {
         let full = table(MAX_ROWS as u64);
-        assert_eq!(full.encode().len(), COPY_BYTES);
+        assert_eq!(full.encode().len(), Version::Two.copy_bytes());
         assert_eq!(full.rows[0].key.name(), [b'x'; NAME_BYTES]);
         assert_eq!(RowKey::new(b"a\0b", Method::Cupti), RowKey::new(b"a", Method::Cupti));
     }

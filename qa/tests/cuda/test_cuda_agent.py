@@ -92,6 +92,46 @@ def test_a_table_that_is_spoilt_or_goes_back_is_not_served(agent):
         wait_for(lambda: of_process(agent, "running") == 0, "it to be cut off")
 
 
+def test_a_table_of_release_0_2_is_served_without_a_longest_kernel(agent):
+    with table_file() as file, connect(agent) as client:
+        assert greet(client, [file]) == "\n"
+        write_table(file, 1, {"a": 50})
+        assert (by_thread(agent), by_thread(agent, "longest_kernel")) == ({"a": 50}, {})
+
+
+def run_to_end(agent, times):
+    with table_file() as file, connect(agent) as client:
+        write_table(file, 1, times)
+        assert greet(client, [file]) == "\n"
+
+
+def test_ended_programs_that_make_room_are_counted_unless_the_logger_has_them(agent):
+    running, dropped = "hwperf.cuda.proc.running", "hwperf.cuda.dropped"
+    for _ in range(130):
+        run_to_end(agent, {"early": 1})
+    cuda.wait_for_end(agent)
+    assert (len(agent.values(running)), agent.value(dropped)) == (128, 2)
+    with agent.logger("hwperf.cuda.thread.kernel_time") as archive:
+        cuda.wait_until_logged(agent, archive, "hwperf.cuda.thread.kernel_time", "early")
+        for _ in range(10):
+            run_to_end(agent, {"late": 1})
+        assert (len(agent.values(running)), agent.value(dropped)) == (128, 2)
+
+
+def test_ended_programs_give_their_threads_places_to_a_running_one(agent):
+    for _ in range(16):
+        run_to_end(agent, {f"t{n}": 1 for n in range(256)})
+    cuda.wait_for_end(agent)
+    run_to_end(agent, {"brief": 1})
+    cuda.wait_for_end(agent)
+    with table_file() as file, connect(agent) as client:
+        write_table(file, 1, {"detector": 5})
+        assert greet(client, [file]) == "\n"
+        assert by_thread(agent).get("detector") == 5
+        assert len(agent.values("hwperf.cuda.thread.kernels")) == 15 * 256 + 2
+        assert agent.value("hwperf.cuda.source.reason") == ""
+
+
 def test_one_users_quotas_leave_room_for_another(agent, root):
     with ExitStack() as stack:
         answers = []
@@ -103,6 +143,7 @@ def test_one_users_quotas_leave_room_for_another(agent, root):
         assert len(agent.values("hwperf.cuda.thread.kernels")) == 4096
         assert "1024 thread names are over a quota" in agent.value("hwperf.cuda.source.reason")
         assert agent.value("hwperf.cuda.source.state") == "ok"
+        assert agent.value("hwperf.cuda.dropped") == 128 - 4096 // 40
         with program(agent) as over, program(agent, uid=NOBODY) as other:
             other.do("launch(1, 1000)")
             wait_for(lambda: by_thread(agent).get("python3") == 1000, "the other user's")

@@ -10,9 +10,9 @@ use std::os::unix::net::UnixStream;
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
 
-use super::process::{Peer, ProgramId};
+use super::process::{Peer, ProgramId, TableFile};
 use super::protocol::{Greeting, RESUMING, STARTING};
-use super::table::FILE_BYTES;
+use super::table::Version;
 use crate::os::process::read_name;
 
 const NOT_UNDERSTOOD: &str = "the agent and libhwperf_cuda.so are not of the same release";
@@ -20,7 +20,7 @@ const NOT_UNDERSTOOD: &str = "the agent and libhwperf_cuda.so are not of the sam
 pub struct Arrival {
     pub id: ProgramId,
     pub command: String,
-    pub file: File,
+    pub file: TableFile,
     /// Whether it has yet to switch tracing on.
     pub is_starting: bool,
 }
@@ -68,11 +68,12 @@ pub fn receive(stream: &UnixStream, peer: Peer) -> Received {
 }
 
 /// Only a file in memory has seals. So a fetch cannot block on it, and it cannot grow.
-fn table_file(descriptors: Vec<OwnedFd>) -> Option<(File, u64)> {
+fn table_file(descriptors: Vec<OwnedFd>) -> Option<(TableFile, u64)> {
     let [descriptor] = descriptors.try_into().ok()?;
     let seals = SealFlag::from_bits_truncate(fcntl(&descriptor, FcntlArg::F_GET_SEALS).ok()?);
     let file = File::from(descriptor);
     let status = file.metadata().ok()?;
     let is_fixed = seals.contains(SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW);
-    (is_fixed && status.len() == FILE_BYTES as u64).then(|| (file, status.ino()))
+    let version = Version::of_file(status.len() as usize)?;
+    is_fixed.then(|| (TableFile { file, version }, status.ino()))
 }

@@ -19,6 +19,10 @@ metrics! {
     "Programs that the agent has turned away",
     "Those that started under the lock, were over a quota, or did not follow the protocol. Each \
      is told why.";
+    DROPPED = (6, 3) "dropped" U64 Counter Unit::COUNT,
+    "Traced programs whose totals did not fit",
+    "Those with thread names that were over a quota, and ended ones that made room for others \
+     before every connected client of hwperf.cuda.thread.kernel_time had fetched their last totals.";
 
     KERNEL_TIME = (6, 10) "thread.kernel_time" [THREADS] U64 Counter Unit::NANOSECONDS,
     "GPU time of the kernels and graphs that threads of one name launched",
@@ -31,7 +35,7 @@ metrics! {
      for spans.";
     KERNELS = (6, 12) "thread.kernels" [THREADS] U64 Counter Unit::COUNT,
     "Kernel launches by threads of one name",
-    "Counted when they have finished. A span counts as one, and so does a graph from CUDA 11.7.";
+    "Counted when they have finished. A span counts as one, and so does a graph from CUDA 12.5.";
     THREAD_ENABLED = (6, 13) "thread.enabled" [THREADS] U64 Counter Unit::NANOSECONDS,
     "Time for which a thread name has been traced",
     "Since its first launch. It moves twice a second, together with the other counters, and \
@@ -39,6 +43,12 @@ metrics! {
     THREAD_JOB = (6, 14) "thread.job" [THREADS] String Instant Unit::NONE,
     "The job that the threads' process belongs to",
     "The same as hwperf.cuda.proc.job of their process.";
+    LONGEST_KERNEL = (6, 15) "thread.longest_kernel" [THREADS] U64 Instant Unit::NANOSECONDS,
+    "Longest kernel of threads of one name since the client's last fetch",
+    "The longest of those that hwperf.cuda.thread.kernels has gained since the same client last \
+     fetched this metric, or 0 if it has gained none. A client's first fetch covers the last \
+     minute. So no kernel falls between a logger's samples, whoever else fetches. No value for a \
+     program with the library of release 0.2.";
 
     BUSY_TIME = (6, 20) "proc.busy_time" [PROCESSES] U64 Counter Unit::NANOSECONDS,
     "Time for which a traced process had work running on a GPU",

@@ -96,7 +96,7 @@ impl Cuda {
         let socket = self.first_socket.lock().take();
         if !settings.enabled {
             self.stop();
-            *self.links.roster.lock() = Roster::default();
+            self.links.roster.lock().clear();
             return self.links.set_listening(Listening::Off("cuda.enabled is false"));
         }
         let settings =
@@ -132,10 +132,15 @@ impl Source for Cuda {
         match id {
             metrics::STATE => out.push_singular(self.health().state.name()),
             metrics::REASON => out.push_singular(self.health().reason),
-            metrics::REFUSED if matches!(self.health().state, State::Off) => {}
+            metrics::REFUSED | metrics::DROPPED if matches!(self.health().state, State::Off) => {}
             metrics::REFUSED => out.push_singular(self.links.refused.load(Ordering::Relaxed)),
-            _ => self.links.roster.lock().read(id, fetch.now, out),
+            metrics::DROPPED => out.push_singular(self.links.roster.lock().dropped),
+            _ => self.links.roster.lock().read(id, fetch.client, fetch.now, out),
         }
+    }
+
+    fn client_closed(&self, client: i32) {
+        self.links.roster.lock().forget_client(client);
     }
 
     fn health(&self) -> Health {

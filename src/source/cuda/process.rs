@@ -1,11 +1,14 @@
 //! One traced process: its last good table, and the values that follow from it.
 
 use std::fs::File;
+use std::os::unix::fs::FileExt;
 use std::time::{Duration, Instant};
+
+use rustc_hash::FxHashMap;
 
 use super::job::{JobSource, ProcessJob};
 use super::metrics::*;
-use super::table::{Method, SharedTable, TableRow};
+use super::table::{Method, SharedTable, TableRow, Version};
 use crate::metric::{Instance, MetricId, Values};
 use crate::text::printable;
 
@@ -27,8 +30,24 @@ pub struct ProgramId {
     pub inode: u64,
 }
 
+/// The file in memory in which a program keeps its table.
+pub struct TableFile {
+    pub file: File,
+    pub version: Version,
+}
+
+impl TableFile {
+    /// Copied and not mapped, so that the bytes cannot change while they are checked.
+    pub fn read(&self, bytes: &mut Vec<u8>) {
+        bytes.resize(self.version.file_bytes(), 0);
+        if self.file.read_exact_at(bytes, 0).is_err() {
+            bytes.clear();
+        }
+    }
+}
+
 pub enum Liveness {
-    Running { connection: u64, file: File },
+    Running { connection: u64, file: TableFile },
     Ended(Instant),
 }
 
@@ -49,9 +68,36 @@ pub struct TracedProcess {
     pub instance_id: Option<u32>,
     /// For the table's first rows, as far as the quotas go.
     pub thread_ids: Vec<u32>,
+    /// By client, the table's microsecond up to which it has been served the longest kernels.
+    pub longest_served_to: FxHashMap<i32, u64>,
+    /// Whether `hwperf.cuda.dropped` has counted it.
+    pub is_counted_as_dropped: bool,
 }
 
 impl TracedProcess {
+    pub fn new(
+        id: ProgramId,
+        prefix: String,
+        command: String,
+        liveness: Liveness,
+        now: Instant,
+    ) -> Self {
+        Self {
+            id,
+            prefix,
+            command,
+            job: None,
+            liveness,
+            table: SharedTable::default(),
+            final_table: None,
+            changed: now,
+            instance_id: None,
+            thread_ids: Vec::new(),
+            longest_served_to: FxHashMap::default(),
+            is_counted_as_dropped: false,
+        }
+    }
+
     /// Takes the table in a file's bytes, unless it would rename a row or make a counter fall.
     pub fn update(&mut self, file: &[u8], now: Instant) {
         if let Some(table) = self.next_table(file) {
@@ -113,10 +159,41 @@ impl TracedProcess {
         self.thread_ids.iter().copied().zip(&self.table.rows)
     }
 
+    /// How many of its thread names have no instance.
+    pub fn omitted(&self) -> usize {
+        self.table.rows.len() - self.thread_ids.len()
+    }
+
+    fn is_running(&self) -> bool {
+        self.ended().is_none() || self.final_table.is_some()
+    }
+
+    fn is_stale(&self, now: Instant) -> bool {
+        self.is_running() && now.duration_since(self.changed) > STALE_AFTER
+    }
+
+    /// Serves the longest kernels since the client last had them. If it has never had this
+    /// process's, they are those of the last `interval`.
+    pub fn read_longest(
+        &mut self,
+        client: i32,
+        interval: Duration,
+        now: Instant,
+        out: &mut Values,
+    ) {
+        let since_end = self.ended().map_or(Duration::ZERO, |ended| now - ended);
+        let while_running = interval.saturating_sub(since_end).as_micros() as u64;
+        let (latest, is_stale) = (self.table.microsecond(), self.is_stale(now));
+        let served_to =
+            self.longest_served_to.entry(client).or_insert(latest.saturating_sub(while_running));
+        if !is_stale && let Some(longest) = self.table.longest_kernels(*served_to) {
+            *served_to = latest;
+            self.thread_ids.iter().zip(longest).for_each(|(&id, value)| out.push(id, value));
+        }
+    }
+
     pub fn read(&self, metric: MetricId, now: Instant, out: &mut Values) {
         let (Some(id), table) = (self.instance_id, &self.table) else { return };
-        let is_running = self.ended().is_none() || self.final_table.is_some();
-        let is_stale = is_running && now.duration_since(self.changed) > STALE_AFTER;
         let mut of_threads = |value: fn(&TableRow) -> Option<u64>| {
             let values = self.threads().filter_map(|(id, row)| Some((id, value(row)?)));
             values.for_each(|(id, value)| out.push(id, value));
@@ -124,9 +201,9 @@ impl TracedProcess {
         match metric {
             THREAD_ENABLED => of_threads(|row| Some(row.enabled)),
             PROCESS_ENABLED => out.push(id, table.enabled),
-            RUNNING => out.push(id, is_running),
+            RUNNING => out.push(id, self.is_running()),
             PROCESS_JOB | THREAD_JOB | JOB_SOURCE => self.read_job(metric, id, out),
-            _ if is_stale => {}
+            _ if self.is_stale(now) => {}
             KERNEL_TIME => of_threads(|row| Some(row.kernel_time)),
             COPY_TIME => {
                 of_threads(|row| (row.key.method == Method::Cupti).then_some(row.copy_time))
