@@ -8,7 +8,7 @@ use crate::sys;
 
 static IS_DISABLED: AtomicBool = AtomicBool::new(false);
 
-/// Wraps everything that C calls. After a panic or a fork, `work` is not run.
+/// Wraps everything that C calls. After a panic, a fork or CUPTI's end, `work` is not run.
 #[inline]
 pub fn guarded<T: Default>(work: impl FnOnce() -> T) -> T {
     if is_disabled() {

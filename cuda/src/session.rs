@@ -70,7 +70,7 @@ fn publish(mut link: Link, began: Instant) {
         let session = waited.unwrap().0;
         let (phase, collectors) = (session.phase, session.collectors.clone());
         drop(session);
-        collectors.iter().for_each(|collect| collect(phase));
+        collectors.iter().for_each(|collect| guarded(|| collect(phase)));
         if guard::is_disabled() {
             return;
         }

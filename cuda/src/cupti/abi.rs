@@ -8,6 +8,8 @@ pub const CUPTI_ERROR_MAX_LIMIT_REACHED: u32 = 12;
 pub const CUPTI_ERROR_INSUFFICIENT_PRIVILEGES: u32 = 35;
 pub const CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED: u32 = 39;
 pub const CUPTI_CB_DOMAIN_DRIVER_API: u32 = 1;
+pub const CUPTI_CB_DOMAIN_STATE: u32 = 6;
+pub const CUPTI_CBID_STATE_FATAL_ERROR: u32 = 1;
 pub const CUPTI_API_ENTER: u32 = 0;
 pub const CUPTI_ACTIVITY_FLAG_FLUSH_FORCED: u32 = 1;
 pub const CUPTI_ACTIVITY_KIND_MEMCPY: u32 = 1;
@@ -16,12 +18,17 @@ pub const CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL: u32 = 10;
 pub const CUPTI_ACTIVITY_KIND_MEMCPY2: u32 = 22;
 pub const CUPTI_ACTIVITY_KIND_GRAPH_TRACE: u32 = 51;
 
-/// What `cuptiGetVersion` gives from CUDA 13.0 on.
+/// What `cuptiGetVersion` gives for these releases. It does not tell their updates apart.
+pub const CUDA_11_VERSION: u32 = 13;
+pub const CUDA_12_5_VERSION: u32 = 23;
 pub const CUDA_13_VERSION: u32 = 130_000;
 
 /// Offsets in `CUpti_CallbackData`.
 pub const CALLBACK_SITE: usize = 0;
 pub const CALLBACK_CORRELATION: usize = 64;
+
+/// The offset of the `CUptiResult` in `CUpti_StateData`.
+pub const STATE_RESULT: usize = 0;
 
 /// Offsets that all versions of a record share. Its kind is at 0.
 pub struct Layout {

@@ -93,25 +93,28 @@ impl Cupti {
             unsafe { (self.unsubscribe)(subscriber) };
             return enabled;
         }
-        // Before CUDA 11.7 there are no graph records, and a graph's kernels have one each.
-        for kind in [
-            CUPTI_ACTIVITY_KIND_GRAPH_TRACE,
-            CUPTI_ACTIVITY_KIND_MEMCPY,
-            CUPTI_ACTIVITY_KIND_MEMCPY2,
-            CUPTI_ACTIVITY_KIND_MEMSET,
-        ] {
+        // Until CUDA 12.4 Update 1, a graph with copies can crash a program that has graph records
+        // on. Without them, each of a graph's kernels and copies has a record.
+        if self.version() >= CUDA_12_5_VERSION {
+            (self.enable_activity)(CUPTI_ACTIVITY_KIND_GRAPH_TRACE);
+        }
+        for kind in
+            [CUPTI_ACTIVITY_KIND_MEMCPY, CUPTI_ACTIVITY_KIND_MEMCPY2, CUPTI_ACTIVITY_KIND_MEMSET]
+        {
             (self.enable_activity)(kind);
         }
-        for call in LAUNCH_CALLS.iter().cloned().flatten() {
+        let launches = LAUNCH_CALLS.iter().cloned().flatten();
+        let calls = launches.map(|call| (CUPTI_CB_DOMAIN_DRIVER_API, call));
+        for (domain, call) in calls.chain([(CUPTI_CB_DOMAIN_STATE, CUPTI_CBID_STATE_FATAL_ERROR)]) {
             // SAFETY: as above. A release that is older than the call gives an error.
-            unsafe { (self.enable_callback)(1, subscriber, CUPTI_CB_DOMAIN_DRIVER_API, call) };
+            unsafe { (self.enable_callback)(1, subscriber, domain, call) };
         }
         Ok(())
     }
 
     /// Has CUPTI return the buffers whose records are all complete, or else every buffer.
-    pub fn flush(&self, is_forced: bool) {
-        (self.flush_all)(if is_forced { CUPTI_ACTIVITY_FLAG_FLUSH_FORCED } else { 0 });
+    pub fn flush(&self, is_forced: bool) -> Result<(), u32> {
+        checked((self.flush_all)(if is_forced { CUPTI_ACTIVITY_FLAG_FLUSH_FORCED } else { 0 }))
     }
 
     /// How many records have been dropped since this was last asked.
@@ -140,15 +143,19 @@ unsafe fn field<T>(structure: *const u8, offset: usize) -> T {
     unsafe { structure.add(offset).cast::<T>().read_unaligned() }
 }
 
-/// Runs on the launching thread, before and after each launch.
-unsafe extern "C" fn on_call(_: Handle, domain: u32, _call: u32, data: *const u8) {
-    // SAFETY: in this domain the data is a CUpti_CallbackData.
+/// Runs on the launching thread, before and after each launch, and once CUPTI has shut itself down.
+unsafe extern "C" fn on_call(_: Handle, domain: u32, call: u32, data: *const u8) {
+    // SAFETY: the data is a CUpti_CallbackData in the first domain, and a CUpti_StateData in the
+    // second.
     unsafe {
         if domain == CUPTI_CB_DOMAIN_DRIVER_API
             && field::<u32>(data, CALLBACK_SITE) == CUPTI_API_ENTER
         {
             let correlation = field(data, CALLBACK_CORRELATION);
             guarded(|| launches::note(correlation));
+        } else if (domain, call) == (CUPTI_CB_DOMAIN_STATE, CUPTI_CBID_STATE_FATAL_ERROR) {
+            let result = field(data, STATE_RESULT);
+            guarded(|| Cupti::bound().map(|cupti| super::give_up(cupti, result)));
         }
     }
 }

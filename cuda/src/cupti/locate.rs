@@ -1,8 +1,13 @@
 //! Finds CUPTI, which belongs to the CUDA toolkit and not to the driver.
+//!
+//! All releases of one CUDA share a soname, so the loader gives the copy that is loaded here to
+//! whatever the program loads later. A PyTorch that is imported after CUDA's first use fails on an
+//! older one than its own. So the copy in the program's Python environment goes before the node's.
 
 use std::env;
 use std::path::{Path, PathBuf};
 
+use super::python;
 use crate::sys::Library;
 
 const OVERRIDE: &str = "HWPERF_CUPTI";
@@ -19,7 +24,8 @@ pub fn load() -> Result<Library, String> {
     let in_toolkits = toolkits
         .flat_map(|toolkit| ["extras/CUPTI/lib64", "lib64"].map(|to| Path::new(&toolkit).join(to)));
     // The empty directory stands for the loader's own search.
-    let mut directories = [PathBuf::new()].into_iter().chain(in_toolkits);
+    let mut directories =
+        python::cupti_directories().into_iter().chain([PathBuf::new()]).chain(in_toolkits);
     let load_from = |directory: PathBuf| {
         names.iter().find_map(|name| Library::load(&directory.join(name)).ok())
     };

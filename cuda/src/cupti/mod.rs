@@ -6,14 +6,15 @@ mod ffi;
 mod launches;
 mod locate;
 mod permission;
+mod python;
 
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use crate::session::{self, Phase};
-use crate::sys;
 use crate::totals::{self, Work};
 use crate::union::{Interval, Union};
+use crate::{guard, sys};
 use ffi::Cupti;
 
 /// By how many nanoseconds a record may seem longer than the tracing before it is disbelieved.
@@ -35,9 +36,10 @@ pub fn start() -> Result<(), String> {
     if HAS_STARTED.swap(true, Ordering::Relaxed) {
         return Ok(());
     }
+    // The agent comes first, since loading CUPTI decides which copy the whole program gets.
+    session::open()?;
     let cupti = Cupti::bind(&locate::load()?)?;
     permission::check(cupti.version())?;
-    session::open()?;
     BEGAN.store(sys::monotonic_clock(), Ordering::Relaxed);
     cupti.trace().map_err(|result| match result {
         abi::CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED => {
@@ -55,10 +57,22 @@ pub fn start() -> Result<(), String> {
 
 fn collect(phase: Phase) {
     let Some(cupti) = Cupti::bound() else { return };
-    cupti.flush(phase == Phase::Exiting);
+    // CUDA 10's flush waits for the program's streams, so there only full buffers come earlier.
+    let is_exiting = phase == Phase::Exiting;
+    if (is_exiting || cupti.version() >= abi::CUDA_11_VERSION)
+        && let Err(result) = cupti.flush(is_exiting)
+    {
+        return give_up(cupti, result);
+    }
     buffers::end_period();
     let dropped = cupti.take_dropped();
     totals::lock().lost += dropped;
+}
+
+/// Ends the publishing. If the traced time went on, the program would read as idle.
+fn give_up(cupti: &Cupti, result: u32) {
+    guard::disable();
+    guard::complain("no longer counting", &format!("CUPTI gave {}", cupti.error_name(result)));
 }
 
 fn account(records: impl Iterator<Item = Option<Record>>) {

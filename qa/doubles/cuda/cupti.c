@@ -5,6 +5,7 @@
  *
  * DOUBLE_SUBSCRIBE_ERROR=N, DOUBLE_ENABLE_ERROR=N  those calls fail with this CUptiResult
  * DOUBLE_NO_GRAPH_RECORDS=1                        as before CUDA 11.7
+ * DOUBLE_VERSION=N                                 what cuptiGetVersion gives
  */
 #include <cupti.h>
 #include <pthread.h>
@@ -13,6 +14,8 @@
 #include <unistd.h>
 
 enum { QUEUES = 8192, KINDS = 128 };
+/* From the list in cupti_version.h. */
+enum { CUDA_10_2 = 12, CUDA_12_4 = 22 };
 
 /* CUPTI fills a buffer for each thread. */
 static struct queue {
@@ -28,6 +31,10 @@ static CUpti_BuffersCallbackRequestFunc on_request;
 static CUpti_BuffersCallbackCompleteFunc on_complete;
 static char enabled_calls[CUPTI_DRIVER_TRACE_CBID_SIZE], enabled_kinds[KINDS];
 static size_t dropped;
+static _Atomic int is_finalized;
+#if CUPTI_API_VERSION >= 22
+static _Atomic int reports_fatal_errors;
+#endif
 static pid_t subscribed_pid;
 static uint32_t last_correlation;
 static uint64_t gpu_clock = 1000000000;
@@ -36,6 +43,8 @@ int double_subscriptions;
 /* Only a forced flush returns buffers, as when each has an unfinished record. */
 _Atomic int double_holds_buffers;
 _Atomic int double_flush_hangs;
+/* How often a flush has waited for the program's streams. */
+_Atomic int double_synchronizations;
 
 static void require(int condition, const char *what) {
     if (!condition) {
@@ -59,8 +68,12 @@ static size_t record_size(CUpti_ActivityKind kind) {
     }
 }
 
+static uint32_t api_version(void) {
+    return getenv("DOUBLE_VERSION") ? atoi(getenv("DOUBLE_VERSION")) : CUPTI_API_VERSION;
+}
+
 CUptiResult cuptiGetVersion(uint32_t *version) {
-    *version = CUPTI_API_VERSION;
+    *version = api_version();
     return CUPTI_SUCCESS;
 }
 
@@ -92,6 +105,13 @@ CUptiResult cuptiUnsubscribe(CUpti_SubscriberHandle handle) {
 CUptiResult cuptiEnableCallback(uint32_t enable, CUpti_SubscriberHandle handle,
                                 CUpti_CallbackDomain domain, CUpti_CallbackId call) {
     require(handle == (CUpti_SubscriberHandle)&on_call, "not the subscriber");
+    if (domain >= CUPTI_CB_DOMAIN_SIZE) return CUPTI_ERROR_INVALID_PARAMETER;
+#if CUPTI_API_VERSION >= 22
+    if (domain == CUPTI_CB_DOMAIN_STATE && call == CUPTI_CBID_STATE_FATAL_ERROR) {
+        reports_fatal_errors = enable;
+        return CUPTI_SUCCESS;
+    }
+#endif
     require(domain == CUPTI_CB_DOMAIN_DRIVER_API, "not the driver's domain");
     if (call >= CUPTI_DRIVER_TRACE_CBID_SIZE) return CUPTI_ERROR_INVALID_PARAMETER;
     enabled_calls[call] = enable;
@@ -132,6 +152,8 @@ static void complete(struct queue *queue) {
 CUptiResult cuptiActivityFlushAll(uint32_t flag) {
     require(!in_buffer_callback, "a flush from a buffer callback deadlocks");
     require(getpid() == subscribed_pid, "a flush in the child of a fork");
+    if (is_finalized) return CUPTI_ERROR_NOT_INITIALIZED;
+    double_synchronizations += api_version() <= CUDA_10_2;
     while (double_flush_hangs) sleep(1);
     pthread_mutex_lock(&mutex);
     if (!double_holds_buffers || flag == CUPTI_ACTIVITY_FLAG_FLUSH_FORCED)
@@ -151,6 +173,18 @@ CUptiResult cuptiActivityGetNumDroppedRecords(CUcontext context, uint32_t stream
     (void)context, (void)stream;
     *count = __atomic_exchange_n(&dropped, 0, __ATOMIC_RELAXED);
     return CUPTI_SUCCESS;
+}
+
+/* After a fatal error CUPTI finalizes itself, and newer releases say so: see cupti_callbacks.h. */
+void double_fail(CUptiResult result) {
+    is_finalized = 1;
+    memset(enabled_kinds, 0, sizeof enabled_kinds);
+    memset(enabled_calls, 0, sizeof enabled_calls);
+#if CUPTI_API_VERSION >= 22
+    CUpti_StateData data = {.notification = {.result = result, .message = "as planned"}};
+    if (reports_fatal_errors) on_call(NULL, CUPTI_CB_DOMAIN_STATE, CUPTI_CBID_STATE_FATAL_ERROR, &data);
+#endif
+    (void)result;
 }
 
 /* The calling thread makes a driver call. */
@@ -210,4 +244,20 @@ void double_launch(long count, uint64_t nanoseconds) {
         double_record(number, CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL, correlation, start,
                       start + nanoseconds);
     }
+}
+
+/* The calling thread launches a graph of a copy and then two kernels, each of this length. The
+ * release notes of CUDA 12.4 Update 1 list a crash of such a graph under graph-level tracing. */
+void double_launch_graph(uint64_t nanoseconds) {
+    uint32_t correlation = __atomic_add_fetch(&last_correlation, 1, __ATOMIC_RELAXED);
+    uint64_t start = __atomic_fetch_add(&gpu_clock, 4 * nanoseconds, __ATOMIC_RELAXED);
+    double_call(CUPTI_DRIVER_TRACE_CBID_cuGraphLaunch, correlation);
+    if (enabled_kinds[CUPTI_ACTIVITY_KIND_GRAPH_TRACE]) {
+        require(api_version() > CUDA_12_4, "a graph with a copy has crashed the program");
+        double_record(0, CUPTI_ACTIVITY_KIND_GRAPH_TRACE, correlation, start, start + 3 * nanoseconds);
+        return;
+    }
+    for (int node = 0; node < 3; node++, start += nanoseconds)
+        double_record(0, node ? CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL : CUPTI_ACTIVITY_KIND_MEMCPY,
+                      correlation, start, start + nanoseconds);
 }

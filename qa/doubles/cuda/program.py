@@ -20,6 +20,7 @@ libc, driver = ctypes.CDLL(None), ctypes.CDLL("libcuda.so.1")
 driver.cuInit(0)
 cupti = ctypes.CDLL(sys.argv[1])
 cupti.double_launch.argtypes = c_long, c_uint64
+cupti.double_launch_graph.argtypes = (c_uint64,)
 cupti.double_record.argtypes = c_int, c_int, c_uint32, c_uint64, c_uint64
 cupti.double_record.restype = c_long
 driver.double_stream.restype = c_void_p

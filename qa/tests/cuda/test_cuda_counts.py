@@ -28,7 +28,13 @@ def covered_time(intervals):
     return total
 
 
-@pytest.mark.parametrize("title", ["cb,graph", "cb,copy"])
+# Graph records are not used before CUDA 12.5.
+RECORDINGS = [(r, "cb,copy") for r in cuda.PACKAGES] + [
+    (r, "cb,graph") for r in cuda.PACKAGES if r != "11.8"
+]
+
+
+@pytest.mark.parametrize(("release", "title"), RECORDINGS, indirect=["release"])
 def test_the_recording_gives_each_threads_true_time(agent, release, title):
     run = RecordedRun.load(title)
     env = {} if title == "cb,graph" else {"DOUBLE_NO_GRAPH_RECORDS": 1}

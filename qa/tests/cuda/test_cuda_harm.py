@@ -67,6 +67,45 @@ def test_cupti_is_found(agent, tmp_path, way):
         wait_for_threads(agent, {"python3": 1000})
 
 
+@pytest.mark.parametrize(
+    ("version", "kernels", "copied"), [(18, 2, 1000), (22, 2, 1000), (23, 1, 0), (130000, 1, 0)]
+)
+def test_a_graph_is_traced_whole_only_where_that_cannot_crash(agent, version, kernels, copied):
+    with program(agent, env={"DOUBLE_VERSION": version}) as traced:
+        traced.do("cupti.double_launch_graph(1000)")
+        assert traced.finish() == ""
+    wait_for_threads(agent, {"python3": 3000 - copied})
+    assert by_thread(agent, "kernels") == {"python3": kernels}
+    assert by_thread(agent, "copy_time") == {"python3": copied}
+
+
+def test_a_flush_that_waits_for_the_streams_is_left_for_the_exit(agent):
+    with program(agent, env={"DOUBLE_VERSION": 12}) as traced:
+        traced.do("launch(3, 1000)")
+        wait_for(lambda: (of_process(agent, "enabled") or 0) > 10**8, "a second table")
+        assert traced.do("result = variable(cupti, 'double_synchronizations').value") == 0
+        assert traced.finish() == ""
+    wait_for_threads(agent, {"python3": 3000})
+
+
+@pytest.mark.parametrize(
+    ("release", "cause"),
+    [("11.8", "CUPTI_ERROR_NOT_INITIALIZED"), ("13.0", "error 999")],
+    indirect=["release"],
+)
+def test_once_cupti_has_given_up_the_program_does_not_read_as_idle(agent, release, cause):
+    with program(agent, release=release) as traced:
+        traced.do("launch(3, 1000)")
+        wait_for_threads(agent, {"python3": 3000})
+        traced.do("cupti.double_fail(999); launch(5, 1000)")
+        tasks = Path(f"/proc/{traced.pid}/task")
+        wait_for(lambda: len(list(tasks.iterdir())) == 1, "the library's thread to end")
+        traced_time = of_process(agent, "enabled")
+        assert traced.finish() == f"hwperf: no longer counting: CUPTI gave {cause}\n"
+    wait_for_end(agent)
+    assert (of_process(agent, "enabled"), by_thread(agent)) == (traced_time, {"python3": 3000})
+
+
 def test_without_an_agent_cupti_is_left_alone(agent):
     agent.halt()
     with program(agent) as traced:

@@ -20,8 +20,19 @@ def assert_in_c(release, conditions):
 
 def test_constants(release):
     found = re.findall(r"const ((?:CUPTI|CUDA_[SE]|CU_)\w+): u32 = (\d+);", ABI + DRIVER)
-    assert len(found) >= 17
+    assert len(found) >= 19
+    # CUDA 11.8 has no callbacks for CUPTI's own state.
+    found = [(name, value) for name, value in found if release != "11.8" or "STATE" not in name]
     assert_in_c(release, [f"{name} == {value}" for name, value in found])
+
+
+def test_the_versions_of_releases_and_the_place_of_a_fatal_errors_result():
+    header = (cuda.toolkit(cuda.RECORDED_RELEASE) / "include/cupti_version.h").read_text()
+    for name, release in ("11", "11.0"), ("12_5", "12.5"):
+        [version] = re.findall(rf"CUDA_{name}_VERSION: u32 = (\d+)", ABI)
+        assert f"v{version} : CUDA Toolkit {release}\n" in header
+    [offset] = re.findall(r"STATE_RESULT: usize = (\d+)", ABI)
+    assert_in_c(cuda.RECORDED_RELEASE, [f"offsetof(CUpti_StateData, notification.result) == {offset}"])
 
 
 def test_every_version_of_every_record_has_the_fields_where_they_are_read(release):
