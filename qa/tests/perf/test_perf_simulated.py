@@ -121,6 +121,7 @@ def test_only_keep_energy_counts_under_the_lock(pmcd, keep):
     clocks = {f"hwperf.{f}.{name}" for f in ("cpu", "uncore") for name in ("enabled", "running")}
     assert {name for name in after if after[name] != before[name]} == (energy if keep else set())
     clocks |= {"hwperf.cpu.ipc_enabled", "hwperf.cpu.flops_enabled", "hwperf.uncore.memory.enabled"}
+    clocks |= {"hwperf.cpu.topdown.enabled"}
     served = clocks | (energy if keep else {"hwperf.uncore.energy.enabled"})
     assert {name for name in after if after[name]} == served
     assert node.kernel.on_now == 16 + 4 + 2
@@ -183,7 +184,7 @@ def test_an_offline_cpu_loses_its_values_and_goes_on_where_it_was(pmcd):
     node.hotplug(5, online=False)
     values = pmcd.fetch("hwperf.cpu", "hwperf.event")
     assert not [name for name in values if "cpu5" in values[name]], "not even once"
-    wait_for(lambda: node.kernel.open_now == 15 * 9 + 12, "its descriptors to be closed")
+    wait_for(lambda: node.kernel.open_now == 15 * 18 + 12, "its descriptors to be closed")
     assert pmcd.value("hwperf.source.state", "perf") == "ok"
     node.hotplug(5, online=True)
     assert counting(pmcd, "hwperf.cpu.cycles", 16)["cpu5"] > before

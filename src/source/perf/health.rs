@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use nix::errno::Errno;
 
-use super::count::{FailedCounter, GroupStatus};
+use super::count::{FailedCounter, GroupStatus, is_transient};
 use super::live::AppliedPlan;
 use super::plan::{CounterBatch, EventOrigin, Plan};
 use crate::os::cpulist::CpuList;
@@ -130,17 +130,21 @@ pub fn assess<'a>(
         let causes = by_cause(chosen.map(|skip| (skip.name.as_str(), skip.reason.clone())));
         causes.into_iter().map(|text| format!("skipped {text}"))
     };
-    let failures = failures(plan, &applied.failures);
-    let failed =
-        by_cause(failures.iter().map(|failure| (failure.event, explain(failure.errno, plan))));
-    let mut faults: Vec<String> = errors.map(str::to_owned).collect();
-    let has_failed = !faults.is_empty() || !failures.is_empty();
-    faults.extend(failed.into_iter().map(|text| format!("cannot open {text}")));
+    let unopened = |failed: &[FailedCounter]| {
+        let failures = failures(plan, failed);
+        let causes = by_cause(failures.iter().map(|f| (f.event, explain(f.errno, plan))));
+        Vec::from_iter(causes.into_iter().map(|text| format!("cannot open {text}")))
+    };
+    // In a VM, older kernels name the top-down events whether or not the hypervisor gives them.
+    let (absent, failed): (Vec<_>, Vec<_>) = (applied.failures.iter().copied())
+        .partition(|f| plan.is_default_topdown(f.counter) && !is_transient(f.errno));
+    let mut faults: Vec<String> = errors.map(str::to_owned).chain(unopened(&failed)).collect();
+    let has_failed = !faults.is_empty();
     faults.extend(starvation(plan, groups));
     faults.extend(freeze(plan, groups));
     faults.extend(skips(true));
 
-    let mut remarks = Vec::new();
+    let mut remarks = unopened(&absent);
     let fallbacks: Vec<&str> = plan
         .events
         .iter()

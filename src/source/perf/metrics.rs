@@ -7,7 +7,7 @@ use super::machine::{Cpu, Place};
 use super::plan::{Plan, PlannedEvent, SeriesKey, TimeFamily};
 use super::presets::{Preset, PresetQuantity};
 use crate::ids::Slot;
-use crate::metric::{Indom, Instance, Metric, MetricId, Semantics, Type, Unit};
+use crate::metric::{Indom, Instance, Metric, MetricId, Semantics, Type, Unit, metrics};
 
 /// The instance domain of `hwperf.cpu`. An instance's id is its CPU's number.
 pub const CPU_INDOM: Indom = Indom(2);
@@ -35,6 +35,15 @@ pub const ENERGY_ENABLED: MetricId = MetricId::new(UNCORE_CLUSTER, 5);
 pub const ENERGY_PACKAGE: MetricId = MetricId::new(UNCORE_CLUSTER, 6);
 pub const ENERGY_DRAM: MetricId = MetricId::new(UNCORE_CLUSTER, 7);
 pub const MEMORY_ENABLED: MetricId = MetricId::new(UNCORE_CLUSTER, 8);
+
+metrics! {
+    pub fn of_config() under "hwperf.config.";
+
+    PRESETS = (2, 26) "presets" String Discrete Unit::NONE,
+    "The presets that the config names",
+    "Their names, with spaces between, or the word default. pmlogconf has each CPU's top-down \
+     counters archived only if topdown is among them.";
+}
 
 /// The item of its PMID, the end of its name, its series, its unit, and its help.
 type FixedMetricRow = (u32, &'static str, SeriesKey, Unit, &'static str, &'static str);
@@ -101,6 +110,20 @@ const CPU: &[FixedMetricRow] = &[
     (20, "topdown.enabled", time_of(Preset::Topdown), Unit::NANOSECONDS, "Time for which pipeline slots were measured",
      "The time that the hwperf.cpu.topdown counters stand for. It stops whenever the topdown preset does, \
       so divide by its rate to get a true rate."),
+    (21, "topdown.heavy_operations", of(PresetQuantity::HeavyOperations), Unit::COUNT, "Pipeline slots that retired a heavy operation",
+     "The part of hwperf.cpu.topdown.retiring whose instructions take two or more operations, or microcode. \
+      From the topdown preset, on Sapphire Rapids and later."),
+    (22, "topdown.branch_mispredicts", of(PresetQuantity::BranchMispredicts), Unit::COUNT, "Pipeline slots wasted on mispredicted branches",
+     "A part of hwperf.cpu.topdown.bad_speculation; the rest is pipeline restarts. From the topdown preset, on Sapphire Rapids and later."),
+    (23, "topdown.fetch_latency", of(PresetQuantity::FetchLatency), Unit::COUNT, "Pipeline slots lost while nothing was fetched",
+     "The part of hwperf.cpu.topdown.frontend_bound that instruction cache misses and the like cause; the rest is \
+      fetch bandwidth. From the topdown preset, on Sapphire Rapids and later."),
+    (24, "topdown.memory_bound", of(PresetQuantity::MemoryBound), Unit::COUNT, "Pipeline slots stalled by loads and stores",
+     "The part of hwperf.cpu.topdown.backend_bound that waited for the caches or for memory; the rest waited for the \
+      core's execution units. From the topdown preset, on Sapphire Rapids and later."),
+    (25, "scalar_flops", of(PresetQuantity::ScalarFlops), Unit::COUNT, "Floating-point operations of scalar instructions",
+     "The part of hwperf.cpu.flops that no vector instruction did. From the flops preset, on Intel's cores that give it \
+      a counter of its own: not on E-cores, nor on Skylake-SP and Cascade Lake with SMT."),
 ];
 
 #[rustfmt::skip]
@@ -187,6 +210,14 @@ pub fn of_entry(name: &str, text: &str, slot: Slot, event: Option<&PlannedEvent>
         "Over the time enabled, this is the share of {name} that was counted; the rest is an estimate.",
     );
     [value, level, enabled, running]
+}
+
+/// The value of [`PRESETS`].
+pub fn named_presets(plan: &Plan) -> String {
+    match &plan.named_presets {
+        Some(presets) => Vec::from_iter(presets.iter().map(|preset| preset.name())).join(" "),
+        None => "default".into(),
+    }
 }
 
 pub fn instances(indom: Indom, plan: &Plan) -> Vec<Instance> {

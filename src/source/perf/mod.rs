@@ -51,7 +51,7 @@ use upkeep::PerfUpkeep;
 pub use {event::fuzz_syntax, machine::fuzz_format, perfevent::fuzz_conf};
 
 pub fn fixed_metrics() -> Vec<Metric> {
-    metrics::fixed().map(|(metric, ..)| metric).collect()
+    metrics::fixed().map(|(metric, ..)| metric).chain(metrics::of_config()).collect()
 }
 
 pub fn capabilities(sysroot: &Sysroot) -> Vec<Capability> {
@@ -154,6 +154,9 @@ impl Source for Perf {
     }
 
     fn read(&self, id: MetricId, fetch: &Fetch, out: &mut Values) {
+        if id == metrics::PRESETS {
+            return out.push_singular(metrics::named_presets(&self.live.state.lock().planned.plan));
+        }
         fetch.exclude_workers();
         self.read_current(id, fetch, out);
     }

@@ -16,7 +16,8 @@ const LONGEST_NAME: usize = 128;
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
-    pub(super) presets: Vec<Preset>,
+    /// `None` stands for [`Preset::DEFAULT`], and top-down where that is free.
+    pub(super) presets: Option<Vec<Preset>>,
     #[serde(deserialize_with = "crate::settings::duration")]
     pub(super) min_interval: Duration,
     pub(super) cpus: CpuSelection,
@@ -25,15 +26,23 @@ pub struct Settings {
 }
 
 impl Settings {
+    /// The presets that are counted wherever the machine has them.
+    pub(super) fn presets(&self) -> &[Preset] {
+        self.presets.as_deref().unwrap_or(&Preset::DEFAULT)
+    }
+
+    /// Whether these settings may count a preset that `other` does not.
     pub fn has_preset_beyond(&self, other: &Self) -> bool {
-        self.presets.iter().any(|preset| !other.presets.contains(preset))
+        let by_default = self.presets.is_none() && other.presets.is_some();
+        let mut own = self.presets().iter().chain(by_default.then_some(&Preset::Topdown));
+        own.any(|preset| !other.presets().contains(preset))
     }
 }
 
 impl Default for Settings {
     fn default() -> Self {
         Self {
-            presets: Preset::DEFAULT.to_vec(),
+            presets: None,
             min_interval: Duration::from_millis(10),
             cpus: CpuSelection::All,
             events: BTreeMap::new(),

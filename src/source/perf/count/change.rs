@@ -182,7 +182,7 @@ impl ChangeMaker {
                 position.take_if(|position| statuses[position.group].needs_reopen);
             }
             // The missing counters will form a group of their own, which not every batch allows.
-            if batch.is_divisible || open.iter().all(Option::is_some) {
+            if batch.is_divisible && !batch.is_led_by_slots || open.iter().all(Option::is_some) {
                 for (&counter, position) in batch.counters.iter().zip(open) {
                     positions[counter] = position;
                 }

@@ -6,9 +6,9 @@ use rustc_hash::FxHashMap;
 
 use super::super::event::{Encoding, EventDatabase};
 use super::super::machine::{Machine, Place, PmuScope};
-use super::super::presets::Preset;
+use super::super::presets::{Preset, is_topdown_free};
 use super::super::settings::Settings;
-use super::capacity::plain_form;
+use super::capacity::{self, plain_form};
 use super::{
     EventOrigin, Plan, PlannedCounter, PlannedEvent, Series, SeriesKey, SeriesRow, SkippedEvent,
     TimeFamily,
@@ -59,10 +59,12 @@ impl Plan {
         let without_cores = machine.cores().next().is_none();
         let mut builder =
             PlanBuilder::new(settings.cpus.among(&machine.topology), machine, database);
-        for preset in Preset::ALL.into_iter().filter(|preset| settings.presets.contains(preset)) {
-            builder.add_preset(preset, &settings.presets);
+        builder.plan.named_presets = settings.presets.clone();
+        let presets = settings.presets();
+        for preset in Preset::ALL.into_iter().filter(|preset| presets.contains(preset)) {
+            builder.add_preset(preset, presets);
         }
-        if without_cores && settings.presets.contains(&Preset::Ipc) {
+        if without_cores && presets.contains(&Preset::Ipc) {
             let taken = settings.served_events(&builder.machine().processor);
             for (name, text) in FALLBACK {
                 if let (Ok(spec), false) = (text.parse(), taken.contains_key(name)) {
@@ -200,7 +202,30 @@ impl<'a> PlanBuilder<'a> {
         placed
     }
 
+    /// Adds top-down where it takes no general counter. It comes last, since a CPU has one `slots`
+    /// counter, and an event that somebody has named must not be multiplexed for its sake.
+    fn add_default_topdown(&mut self) {
+        let Plan { machine, counters, .. } = &self.plan;
+        if !machine.cores().any(|(_, pmu)| is_topdown_free(pmu)) {
+            return;
+        }
+        let takes_slots = |counter: &PlannedCounter| {
+            let pmu = &machine.pmus[counter.pmu];
+            capacity::topdown(plain_form(counter.encoding, pmu), pmu).is_some()
+        };
+        if counters.iter().any(takes_slots) {
+            let why = "an event of the config has the slots counter: name topdown in perf.presets \
+                       to count both";
+            self.skip(Preset::Topdown.name(), EventOrigin::Preset(Preset::Topdown), why);
+        } else {
+            self.add_preset(Preset::Topdown, &Preset::DEFAULT);
+        }
+    }
+
     pub fn finish(mut self) -> Plan {
+        if self.plan.named_presets.is_none() {
+            self.add_default_topdown();
+        }
         let series = |(key, rows): (SeriesKey, BTreeMap<_, _>)| Series {
             gauge: self.gauges.get(&key).copied(),
             rows: rows.into_iter().map(|(place, terms)| SeriesRow { place, terms }).collect(),

@@ -82,6 +82,7 @@ fn batch(plan: &Plan, index: usize, cpu: u32, mut counters: Vec<usize>) -> Count
         .filter(|_| part(counters[0]) != Some(TopdownPart::Slots))
         .map(|&metric| Encoding { config: [SLOTS, 0, 0, 0], ..encoding(metric) });
     CounterBatch {
+        is_led_by_slots: leader.is_some() || part(counters[0]) == Some(TopdownPart::Slots),
         pmu: index,
         site: PmuOnCpu { pmu_type: pmu.kind, cpu },
         counters,
@@ -98,11 +99,8 @@ fn fit_at_once(plan: &Plan, batches: &[CounterBatch]) -> bool {
     let pmu = &plan.machine.pmus[batches[0].pmu];
     let Some(capacity) = PmuCapacity::of(pmu, &plan.machine) else { return true };
     let encoding = |&counter: &usize| plan.counters[counter].encoding;
-    let needs_slots = |batch: &&CounterBatch| {
-        batch.counters.iter().any(|counter| capacity::topdown(encoding(counter), pmu).is_some())
-    };
     let all = batches.iter().flat_map(|batch| &batch.counters).map(encoding);
-    batches.iter().filter(needs_slots).count() <= 1
+    batches.iter().filter(|batch| batch.is_led_by_slots).count() <= 1
         && cost(all, pmu, &plan.machine) <= capacity.general
 }
 

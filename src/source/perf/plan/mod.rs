@@ -19,12 +19,22 @@ pub struct Plan {
     pub machine: Machine,
     /// The online CPUs that the config lets us count on.
     pub cpus: CpuList,
+    /// The presets that the config names, or `None` if it leaves them to the defaults.
+    pub named_presets: Option<Vec<Preset>>,
     pub events: Vec<PlannedEvent>,
     pub counters: Vec<PlannedCounter>,
     pub series: Vec<Series>,
     pub skipped: Vec<SkippedEvent>,
     /// Whether some events were skipped only because perf had not yet listed its events.
     pub is_provisional: bool,
+}
+
+impl Plan {
+    /// Whether a counter is there only because top-down is free on this processor.
+    pub fn is_default_topdown(&self, counter: usize) -> bool {
+        let origin = self.events[self.counters[counter].event].origin;
+        self.named_presets.is_none() && origin == EventOrigin::Preset(Preset::Topdown)
+    }
 }
 
 /// Who asked for an event.

@@ -38,6 +38,8 @@ pub struct CounterBatch {
     pub needs_counter: bool,
     /// Whether the batch may be opened as several smaller groups.
     pub is_divisible: bool,
+    /// Whether its first event is `slots`, without which its top-down metrics cannot be opened.
+    pub is_led_by_slots: bool,
     /// How many batches are multiplexed on this PMU and CPU, this one included.
     pub mux_groups: usize,
     /// Whether the agent rotates those batches itself, which spares the CPU the kernel's timer.
@@ -63,6 +65,7 @@ pub fn pack(plan: &Plan, limits: &SizeLimits) -> Vec<CounterBatch> {
             leader: None,
             needs_counter: false,
             is_divisible: true,
+            is_led_by_slots: false,
             mux_groups: 1,
             is_rotated: false,
         };
@@ -99,6 +102,20 @@ pub fn pack(plan: &Plan, limits: &SizeLimits) -> Vec<CounterBatch> {
         } else {
             1
         };
+        let is_slots =
+            |(_, event): &PlainCounter| capacity::topdown(*event, pmu) == Some(TopdownPart::Slots);
+        topdown.sort_by_key(|member| !is_slots(member));
+        let topdown = topdown_bins(topdown);
+
+        // Where all of it counts at once, one group holds it, so that one interrupt reads it.
+        if let ([shares], [others]) = (&topdown[..], &bins[..])
+            && is_slots(&shares[0])
+            && !limits.contains_key(&site)
+        {
+            let all = [indexes(shares), indexes(others)].concat();
+            batches.push(CounterBatch { needs_counter: true, is_led_by_slots: true, ..batch(all) });
+            continue;
+        }
         batches.extend(bins.into_iter().map(|bin| CounterBatch {
             needs_counter: true,
             mux_groups,
@@ -106,18 +123,15 @@ pub fn pack(plan: &Plan, limits: &SizeLimits) -> Vec<CounterBatch> {
             ..batch(indexes(&bin))
         }));
 
-        let is_slots =
-            |(_, event): &PlainCounter| capacity::topdown(*event, pmu) == Some(TopdownPart::Slots);
-        topdown.sort_by_key(|member| !is_slots(member));
-        let bins = topdown_bins(topdown);
-        let mux_groups = bins.len();
-        for bin in bins {
+        let mux_groups = topdown.len();
+        for bin in topdown {
             let leader =
                 (!is_slots(&bin[0])).then(|| Encoding { config: [SLOTS, 0, 0, 0], ..bin[0].1 });
             batches.push(CounterBatch {
                 leader,
                 needs_counter: true,
                 is_divisible: false,
+                is_led_by_slots: true,
                 mux_groups,
                 ..batch(indexes(&bin))
             });

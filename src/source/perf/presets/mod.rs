@@ -10,6 +10,7 @@ use super::event::{self, EventDatabase, EventSpec, NO_CORE_PMU, ResolvedEvent};
 use super::machine::{Machine, Pmu, PmuRole, Vendor};
 use models::CoreModel;
 pub use models::ProcessorModel;
+pub use topdown::is_topdown_free;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -30,6 +31,7 @@ pub enum PresetQuantity {
     Instructions,
     RefCycles,
     Flops,
+    ScalarFlops,
     CacheReferences,
     CacheMisses,
     L1dMisses,
@@ -40,6 +42,10 @@ pub enum PresetQuantity {
     BadSpeculation,
     FrontendBound,
     BackendBound,
+    HeavyOperations,
+    BranchMispredicts,
+    FetchLatency,
+    MemoryBound,
     MemoryRead,
     MemoryWrite,
     MemoryTotal,
@@ -89,7 +95,7 @@ impl Preset {
     }
 
     /// Finds this preset's events on a machine. `chosen` are all the presets that share the
-    /// counters.
+    /// counters. If top-down is not among them, it gets only the cores on which it takes none.
     pub fn resolve(self, machine: &Machine, chosen: &[Self]) -> ResolvedPreset {
         let mut resolver = PresetResolver {
             machine,
@@ -102,7 +108,7 @@ impl Preset {
             _ if machine.cores().next().is_none() => resolver.skip("", NO_CORE_PMU),
             Self::Ipc => resolver.ipc(chosen.contains(&Self::Flops)),
             Self::Flops => resolver.flops(),
-            Self::Topdown => topdown::add(&mut resolver),
+            Self::Topdown => topdown::add(&mut resolver, chosen.contains(&Self::Topdown)),
             Self::Cache => resolver.cache(),
             Self::Branch => {
                 resolver.add("instructions", "branch-instructions", PresetQuantity::Branches);
@@ -221,19 +227,26 @@ impl PresetResolver<'_> {
         }
     }
 
+    fn flops_events(&self, pmu: &Pmu) -> &'static [models::WeightedEvent] {
+        self.core(pmu).map_or(&[], |core| core.flops(self.machine))
+    }
+
     fn flops(&mut self) {
+        // A job's scalar FLOPs are divided by all of its FLOPs, so both must be of the same cores.
+        let mut kinds = self.machine.cores().map(|(_, pmu)| self.flops_events(pmu));
+        let has_scalar = kinds.all(|rows| rows.is_empty() || rows.contains(&models::SCALAR));
         for (_, pmu) in self.machine.cores() {
             let whole = self.part(&pmu.name, "");
-            let rows = self.core(pmu).map_or(&[][..], |core| core.flops(self.machine));
+            let rows = self.flops_events(pmu);
             if rows.is_empty() {
                 self.skip(&whole, self.no_events_for("FLOPs"));
             }
-            let unresolved = |&(name, terms, weight): &models::WeightedEvent| {
-                (
-                    self.part(&pmu.name, name),
-                    format!("{}/{terms}/", pmu.name),
-                    vec![(PresetQuantity::Flops, weight)],
-                )
+            let unresolved = |&row @ (name, terms, weight): &models::WeightedEvent| {
+                let mut feeds = vec![(PresetQuantity::Flops, weight)];
+                if has_scalar && row == models::SCALAR {
+                    feeds.push((PresetQuantity::ScalarFlops, weight));
+                }
+                (self.part(&pmu.name, name), format!("{}/{terms}/", pmu.name), feeds)
             };
             let events: Vec<UnresolvedEvent> = rows.iter().map(unresolved).collect();
             self.add_all(&whole, events);

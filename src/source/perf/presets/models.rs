@@ -45,7 +45,7 @@ pub struct ProcessorModel {
 
 // FP_ARITH_INST_RETIRED. Widths with the same number of operations share a counter,
 // and the processor counts a fused multiply-add twice.
-const SCALAR: WeightedEvent = ("scalar", "event=0xc7,umask=0x03", 1.0);
+pub const SCALAR: WeightedEvent = ("scalar", "event=0xc7,umask=0x03", 1.0);
 const TWO: WeightedEvent = ("2_wide", "event=0xc7,umask=0x04", 2.0);
 const FOUR: WeightedEvent = ("4_wide", "event=0xc7,umask=0x18", 4.0);
 const AVX2: &[WeightedEvent] = &[SCALAR, TWO, FOUR, ("8_wide", "event=0xc7,umask=0x20", 8.0)];

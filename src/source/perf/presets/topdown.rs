@@ -1,4 +1,4 @@
-//! The `topdown` preset: where the pipeline's slots go, at the first level.
+//! The `topdown` preset: where the pipeline's slots go.
 
 use super::super::machine::Pmu;
 use super::PresetQuantity::{self, BackendBound, BadSpeculation, FrontendBound, Retiring, Slots};
@@ -14,12 +14,29 @@ const SHARES: [(&str, &str, PresetQuantity); 4] = [
     ("backend_bound", "topdown-be-bound", BackendBound),
 ];
 
-pub(super) fn add(resolver: &mut PresetResolver) {
-    for (_, pmu) in resolver.machine.cores() {
+/// The second level, from Sapphire Rapids on. Each is a part of the share in its place above.
+const PARTS: [(&str, &str, PresetQuantity); 4] = [
+    ("heavy_operations", "topdown-heavy-ops", PresetQuantity::HeavyOperations),
+    ("branch_mispredicts", "topdown-br-mispredict", PresetQuantity::BranchMispredicts),
+    ("fetch_latency", "topdown-fetch-lat", PresetQuantity::FetchLatency),
+    ("memory_bound", "topdown-mem-bound", PresetQuantity::MemoryBound),
+];
+
+/// Whether a core keeps the shares in a register of its own, so that they take no general counter.
+pub fn is_topdown_free(pmu: &Pmu) -> bool {
+    pmu.event("slots").is_some() && pmu.event("topdown-retiring").is_some()
+}
+
+pub(super) fn add(resolver: &mut PresetResolver, may_take_counters: bool) {
+    let cores = resolver.machine.cores().map(|(_, pmu)| pmu);
+    let cores: Vec<_> = cores.filter(|pmu| may_take_counters || is_topdown_free(pmu)).collect();
+    // A job's parts are divided by all of its slots, so both must be of the same cores.
+    let has_parts = cores.iter().all(|pmu| PARTS.iter().all(|part| pmu.event(part.1).is_some()));
+    for pmu in cores {
         let whole = resolver.part(&pmu.name, "");
         let width = resolver.core(pmu).and_then(|core| core.dispatch_width);
         let rows = if pmu.event("topdown-retiring").is_some() {
-            counted_shares(pmu)
+            counted_shares(pmu, has_parts)
         } else if let Some(width) = width {
             zen(width)
         } else if pmu.event("topdown-total-slots").is_none() {
@@ -43,7 +60,7 @@ pub(super) fn add(resolver: &mut PresetResolver) {
 }
 
 /// The events of Ice Lake and later. E-cores have no `slots`, but the four shares add up to it.
-fn counted_shares(pmu: &Pmu) -> Vec<TopdownRow> {
+fn counted_shares(pmu: &Pmu, has_parts: bool) -> Vec<TopdownRow> {
     let has_slots = pmu.event("slots").is_some();
     let slots = has_slots.then(|| ("slots", "slots", vec![(Slots, 1.0)]));
     let share = |(name, event, quantity)| {
@@ -53,7 +70,9 @@ fn counted_shares(pmu: &Pmu) -> Vec<TopdownRow> {
             [(quantity, 1.0)].into_iter().chain((!has_slots).then_some((Slots, 1.0))).collect(),
         )
     };
-    slots.into_iter().chain(SHARES.map(share)).collect()
+    let parts = PARTS.map(|(name, event, quantity)| (name, event, vec![(quantity, 1.0)]));
+    let parts = parts.into_iter().filter(|_| has_parts);
+    slots.into_iter().chain(SHARES.map(share)).chain(parts).collect()
 }
 
 /// The events of Haswell to Cascade Lake, and of Goldmont. The back end gets the slots that nothing
