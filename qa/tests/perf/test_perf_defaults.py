@@ -1,4 +1,4 @@
-"""An empty config must cost the jobs nothing: no multiplexing timer, no aborts, no refused VM."""
+"""An empty config must cost the jobs nothing: no multiplexing timer, and no refused VM."""
 
 import errno
 import time
@@ -21,6 +21,11 @@ def old_xeon(pmcd, model, general=4):
     """Gives the node, which has the watchdog on, and the FLOP/s of each of its CPUs."""
     node = SimulatedNode(pmcd)
     node.set_model(6, model)
+    node.remove("cpu/events/slots")
+    node.remove("cpu/events/topdown-*")
+    # Linux's defaults, with any microcode that leaves TSX on.
+    node.set_pmu("cpu", {"allow_tsx_force_abort": 1})
+    node.write("proc/cpuinfo", "flags\t: hle rtm\n" + (node.root / "proc/cpuinfo").read_text())
     node.set_core_counters(general + FIXED_COUNTERS)
     node.pin(1)
     bits = [bit for bit in OPERATIONS if model == SKYLAKE or bit < 0x40]
@@ -62,15 +67,13 @@ def test_only_the_firmware_frees_a_siblings_counters(tmp_path, control, groups):
     assert len([group for group in report["groups"] if group["cpu"] == 1]) == groups
 
 
-@pytest.mark.parametrize("may_abort", [0, 1])
-def test_the_counter_that_tsx_needs_stays_free_and_the_groups_are_rotated(pmcd, may_abort):
+def test_a_counter_that_the_admin_has_withheld_stays_free_and_the_groups_are_rotated(pmcd):
     node, flops = old_xeon(pmcd, SKYLAKE, general=3)
     node.rule(HARDWARE, 1, cost=0)
     node.rule(HARDWARE, 9, cost=0)
     node.set_core_counters(3)
     node.pin(0)
-    node.set_pmu("cpu", {"allow_tsx_force_abort": may_abort})
-    node.write("proc/cpuinfo", "flags\t: hle rtm\n" + (node.root / "proc/cpuinfo").read_text())
+    node.set_pmu("cpu", {"allow_tsx_force_abort": 0})
     node.start(FRESH)
 
     def is_true():

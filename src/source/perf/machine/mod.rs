@@ -13,7 +13,7 @@ use std::path::Path;
 use crate::os::sysroot::Sysroot;
 use files::SysfsReader;
 pub use pmu::{NamedEvent, Pmu, PmuRole, family_of, fold_name, same_name};
-pub use processor::{Processor, TsxCounter, Vendor};
+pub use processor::{Processor, Vendor};
 use topology::ONLINE;
 pub use topology::{Cpu, CpuTopology, Place, PmuScope};
 

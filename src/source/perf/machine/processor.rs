@@ -14,17 +14,6 @@ pub enum Vendor {
     Other,
 }
 
-/// With some microcode, a Skylake core cannot use its general counter 3 and TSX together.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub enum TsxCounter {
-    #[default]
-    Free,
-    /// The kernel gives the counter to no event.
-    Withheld,
-    /// While an event is on the counter, every transaction aborts.
-    AbortsTransactions,
-}
-
 #[derive(Debug, Clone, Default)]
 pub struct Processor {
     pub vendor: Vendor,
@@ -33,7 +22,9 @@ pub struct Processor {
     pub stepping: u32,
     /// The marketing name, where there is one.
     pub name: String,
-    pub tsx_counter: TsxCounter,
+    /// A Skylake core aborts TSX transactions while its general counter 3 is in use. Linux uses it
+    /// all the same, unless the admin has cleared `allow_tsx_force_abort`.
+    pub has_withheld_counter: bool,
 }
 
 impl Processor {
@@ -54,14 +45,9 @@ impl Processor {
             fields.find(|(key, _)| key.trim() == name).map(|(_, value)| value.trim())
         };
         let number = |name| field(name).and_then(|value| value.parse().ok()).unwrap_or(0);
-        let has_tsx = || field("flags").is_some_and(|flags| flags.split(' ').any(|f| f == "rtm"));
         let may_abort = files.number::<u8>(&root.join(DEVICES).join("cpu/allow_tsx_force_abort"));
         Self {
-            tsx_counter: match may_abort {
-                Some(0) => TsxCounter::Withheld,
-                Some(_) if has_tsx() => TsxCounter::AbortsTransactions,
-                _ => TsxCounter::Free,
-            },
+            has_withheld_counter: may_abort == Some(0),
             vendor: match field("vendor_id") {
                 Some("GenuineIntel") => Vendor::Intel,
                 Some("AuthenticAMD") => Vendor::Amd,

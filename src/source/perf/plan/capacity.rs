@@ -12,8 +12,6 @@ use super::super::presets::ProcessorModel;
 /// The counters of one PMU that are ours to use.
 pub struct PmuCapacity {
     pub general: usize,
-    /// How many of the general counters can be used without slowing any program.
-    pub harmless: usize,
     /// The PMU's type. Another PMU's event in one of its groups takes no counter.
     kind: u32,
     /// The codes of the events that have a fixed counter. Each counter serves one such event.
@@ -48,7 +46,7 @@ impl PmuCapacity {
             (_, "amd_df") if model.is_some_and(ProcessorModel::has_wide_fabric) => 16,
             _ => 4,
         };
-        Some(Self { general, harmless: general, kind: pmu.kind, fixed: Vec::new(), paired: false })
+        Some(Self { general, kind: pmu.kind, fixed: Vec::new(), paired: false })
     }
 
     fn of_core(pmu: &Pmu, model: Option<&ProcessorModel>, machine: &Machine) -> Self {
@@ -75,7 +73,6 @@ impl PmuCapacity {
         }
         Self {
             general,
-            harmless: core.map_or(general, |core| core.harmless_counters(machine).min(general)),
             kind: pmu.kind,
             fixed,
             paired: vendor == Vendor::Amd && machine.processor.family >= 0x17,

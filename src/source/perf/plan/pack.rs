@@ -79,8 +79,7 @@ pub fn pack(plan: &Plan, limits: &SizeLimits) -> Vec<CounterBatch> {
         };
         // The default presets must cost the jobs nothing, so the agent rotates them. A split group
         // is left to the kernel, whose scheduling shows when the parts could be joined again.
-        let must_be_harmless = counters.iter().all(is_default) && !limits.contains_key(&site);
-        let room = if must_be_harmless { capacity.harmless } else { capacity.general };
+        let may_rotate = counters.iter().all(is_default) && !limits.contains_key(&site);
         let mut plain = |counter: usize| {
             let encoding = plan.counters[counter].encoding;
             (
@@ -96,12 +95,13 @@ pub fn pack(plan: &Plan, limits: &SizeLimits) -> Vec<CounterBatch> {
             .partition(|(_, event)| capacity::topdown(*event, pmu).is_some());
 
         let largest = limits.get(&site).copied().unwrap_or(usize::MAX);
-        let bins = first_fit(plan, &ordinary, capacity, room, largest);
-        let mux_groups = if capacity.cost(ordinary.iter().map(|(_, event)| *event)) > room {
-            bins.len()
-        } else {
-            1
-        };
+        let bins = first_fit(plan, &ordinary, capacity, largest);
+        let mux_groups =
+            if capacity.cost(ordinary.iter().map(|(_, event)| *event)) > capacity.general {
+                bins.len()
+            } else {
+                1
+            };
         let is_slots =
             |(_, event): &PlainCounter| capacity::topdown(*event, pmu) == Some(TopdownPart::Slots);
         topdown.sort_by_key(|member| !is_slots(member));
@@ -119,7 +119,7 @@ pub fn pack(plan: &Plan, limits: &SizeLimits) -> Vec<CounterBatch> {
         batches.extend(bins.into_iter().map(|bin| CounterBatch {
             needs_counter: true,
             mux_groups,
-            is_rotated: must_be_harmless && mux_groups > 1,
+            is_rotated: may_rotate && mux_groups > 1,
             ..batch(indexes(&bin))
         }));
 
@@ -162,12 +162,11 @@ fn first_fit(
     plan: &Plan,
     members: &[PlainCounter],
     capacity: &PmuCapacity,
-    room: usize,
     largest: usize,
 ) -> Vec<Vec<PlainCounter>> {
     let fits = |bin: &[PlainCounter], more: &[PlainCounter]| {
         bin.len() + more.len() <= largest
-            && capacity.cost(bin.iter().chain(more).map(|(_, event)| *event)) <= room
+            && capacity.cost(bin.iter().chain(more).map(|(_, event)| *event)) <= capacity.general
     };
     let mut bins: Vec<Vec<PlainCounter>> = Vec::new();
     for bundle in members.chunk_by(|a, b| plan.counters[a.0].bundle == plan.counters[b.0].bundle) {

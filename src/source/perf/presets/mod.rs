@@ -194,7 +194,7 @@ impl PresetResolver<'_> {
     /// Whether the watchdog has the fixed cycles counter, and FLOPs need all the general ones.
     fn has_no_counter_for_cycles(&self) -> bool {
         let is_full = |core: &CoreModel| {
-            core.flops(self.machine).len() == core.harmless_counters(self.machine)
+            core.flops(self.machine).len() == core.general_counters(self.machine)
         };
         self.machine.watchdog
             && self.machine.cores().all(|(_, pmu)| self.core(pmu).is_some_and(is_full))

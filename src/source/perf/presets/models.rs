@@ -4,7 +4,7 @@
 
 use std::ops::RangeInclusive;
 
-use super::super::machine::{Machine, Processor, TsxCounter, Vendor};
+use super::super::machine::{Machine, Processor, Vendor};
 
 /// An event's name, its terms, and what one count of it adds to the metric.
 pub type WeightedEvent = (&'static str, &'static str, f64);
@@ -67,27 +67,16 @@ const AVX512_ON_FOUR: &[WeightedEvent] = &[
     ("4_16_wide", "event=0xc7,umask=0x98", 9.0),
 ];
 
-/// The counters below the one that TSX needs. The kernel fills the lowest first.
-const COUNTERS_BESIDE_TSX: usize = 3;
-
 impl CoreModel {
     pub fn general_counters(&self, machine: &Machine) -> usize {
         // The kernel sizes the PMU once, at boot, so a sibling that is offline keeps half of the
         // counters.
         let all = if machine.topology.firmware_smt { self.counters.0 } else { self.counters.1 };
-        all - usize::from(machine.processor.tsx_counter == TsxCounter::Withheld)
-    }
-
-    /// The general counters that can be used without slowing any program.
-    pub fn harmless_counters(&self, machine: &Machine) -> usize {
-        match machine.processor.tsx_counter {
-            TsxCounter::AbortsTransactions => COUNTERS_BESIDE_TSX,
-            TsxCounter::Free | TsxCounter::Withheld => self.general_counters(machine),
-        }
+        all - usize::from(machine.processor.has_withheld_counter)
     }
 
     pub fn flops(&self, machine: &Machine) -> &'static [WeightedEvent] {
-        let has_four = self.harmless_counters(machine) == AVX512_ON_FOUR.len();
+        let has_four = self.general_counters(machine) == AVX512_ON_FOUR.len();
         if has_four && self.flops == AVX512 { AVX512_ON_FOUR } else { self.flops }
     }
 }
