@@ -17,8 +17,8 @@ const FLOPS: &str = "hwperf.cpu.flops";
 const PAGES: usize = 400;
 const SPIN: Duration = Duration::from_millis(1);
 const RUNS: usize = 21;
-/// Groups that share counters are scaled rightly only over many rotations.
-const REPEATS_IF_SHARED: usize = 2000;
+/// The length of a run where groups share counters: long enough for each group to have a turn.
+const SHARED_RUN: Duration = Duration::from_millis(500);
 /// A run counts if this thread had the CPU for this much of it.
 const LEAST_SHARE: f64 = 0.98;
 const TIME_LIMIT: Duration = Duration::from_secs(5);
@@ -100,15 +100,27 @@ impl CpuCheck<'_> {
             return Verdict::skipped(self.name, readings.why_not(self.subjects));
         }
         let is_shared = self.metric.starts_with("hwperf.cpu.") && are_counters_shared(readings);
-        let (runs, repeats) = if is_shared { (1, REPEATS_IF_SHARED) } else { (RUNS, 1) };
+        let (runs, length) = if is_shared { (1, SHARED_RUN) } else { (RUNS, Duration::ZERO) };
         // The fetches themselves are counted too.
         let empty_runs = (0..RUNS).filter_map(|_| readings.gain(self.metric, || ()));
         let overhead = empty_runs.reduce(f64::min).unwrap_or(0.0);
 
+        let mut repeat = || {
+            let (started, mut size) = (Instant::now(), work());
+            while started.elapsed() < length {
+                size += work();
+            }
+            size
+        };
         let (mut results, deadline) = (Vec::new(), Instant::now() + TIME_LIMIT);
         while results.len() < runs && Instant::now() < deadline {
+            if is_shared {
+                // A group that has had no turn since the last fetch would have that time estimated
+                // from the work.
+                repeat();
+            }
             let (started, cpu_before, mut expected) = (Instant::now(), thread_cpu_time(), 0.0_f64);
-            let gain = readings.gain(self.metric, || expected = (0..repeats).map(|_| work()).sum());
+            let gain = readings.gain(self.metric, || expected = repeat());
             let share = (thread_cpu_time() - cpu_before).div_duration_f64(started.elapsed());
             match gain {
                 Some(gain) if share >= LEAST_SHARE => results.push((expected, gain - overhead)),

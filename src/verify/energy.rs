@@ -1,11 +1,13 @@
 //! Energy: holds the RAPL PMU's counts against the powercap driver's, over a second of work.
 
+use std::collections::HashSet;
 use std::time::Duration;
 
 use super::cpu::spin;
 use super::readings::AgentReadings;
 use super::verdict::{Tolerance, Verdict};
 use crate::os::sysroot::Sysroot;
+use crate::source::perf;
 
 const ZONES: &str = "/sys/class/powercap";
 const TOLERANCE: Tolerance = Tolerance { unit: "uJ", percent: 10 };
@@ -50,10 +52,15 @@ fn zones_of(sysroot: &Sysroot, domain: &str) -> Vec<String> {
     let names = entries.filter_map(|entry| entry.file_name().into_string().ok());
     let zones =
         names.filter(|name| name.starts_with("intel-rapl:")).map(|n| format!("{ZONES}/{n}"));
-    let is_named = |zone: &String| {
-        sysroot.read(format!("{zone}/name")).is_some_and(|name| name.starts_with(domain))
+    let is_by_die = perf::counts_energy_by_die(sysroot);
+    let mut packages = HashSet::new();
+    let is_wanted = |zone: &String| {
+        let name = sysroot.read(format!("{zone}/name")).unwrap_or_default();
+        // Around Linux 6.10, each AMD chiplet has a zone with the counter of its whole socket.
+        let repeats = |(package, _): (&str, _)| !is_by_die && !packages.insert(package.to_owned());
+        name.starts_with(domain) && !name.split_once("-die-").is_some_and(repeats)
     };
-    zones.filter(is_named).collect()
+    zones.filter(is_wanted).collect()
 }
 
 /// In microjoules.

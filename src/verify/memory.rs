@@ -21,8 +21,7 @@ const LONGER_IF_ROTATED: usize = 8;
 const PAUSE: Duration = Duration::from_millis(300);
 
 pub fn check(readings: &mut AgentReadings, sysroot: &Sysroot, cpu: usize) -> Vec<Verdict> {
-    let sockets = readings.fetch(TIME).len();
-    if sockets == 0 {
+    if readings.fetch(TIME).is_empty() {
         return vec![Verdict::skipped("memory", readings.why_not(&["memory", "read", "write"]))];
     }
     let size = buffer_size(sysroot, cpu);
@@ -30,7 +29,7 @@ pub fn check(readings: &mut AgentReadings, sysroot: &Sysroot, cpu: usize) -> Vec
         return vec![Verdict::too_busy("memory", "it has too little free memory")];
     }
     let mut buffer = vec![1_u64; size / size_of::<u64>()];
-    if !wait_until(5 * PAUSE, || readings.fetch(TOTAL).len() == sockets) {
+    if !wait_until(5 * PAUSE, || !readings.fetch(TOTAL).is_empty()) {
         return vec![Verdict::failed("memory", readings.why_not(&["read", "write"]))];
     }
     let read = |buffer: &mut [u64]| {

@@ -43,14 +43,14 @@ impl<'a> AgentReadings<'a> {
         self.buffer.iter().filter_map(|(id, value)| Some((*id, value.as_f64()?))).collect()
     }
 
-    /// By how much a counter's instances grow, together, during `work`. `None` unless the same
-    /// ones have values before and after.
+    /// By how much a counter's instances grow, together, during `work`. One that lacks a value
+    /// before or after is left out, as a socket whose memory is idle does.
     pub fn gain(&mut self, metric: &str, work: impl FnOnce()) -> Option<f64> {
         let before = self.fetch(metric);
         work();
         let after = self.fetch(metric);
-        (!before.is_empty() && before.keys().eq(after.keys()))
-            .then(|| after.values().zip(before.values()).map(|(new, old)| new - old).sum())
+        let gains = after.iter().filter_map(|(instance, new)| Some(new - before.get(instance)?));
+        gains.reduce(|sum, gain| sum + gain)
     }
 
     pub fn instances(&self, metric: &str) -> Vec<Instance> {

@@ -5,7 +5,7 @@ import socket
 import subprocess
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import pytest
 
@@ -78,6 +78,22 @@ def test_ref_cycles(pmcd, factor):
     assert_judged(check(node, "ref_cycles")["ref_cycles"], factor, rel=0.1)
 
 
+def test_rotated_groups_are_judged_by_runs_of_a_set_length(pmcd):
+    if os.uname().machine != "x86_64":
+        pytest.skip("needs a time stamp counter")
+    node = silent_node(pmcd)
+    node.set_model(6, 0x55)
+    node.remove("cpu/events/slots")
+    node.set_pmu("cpu", {"allow_tsx_force_abort": 0})
+    assert any(group["rotated"] for group in node.check()["groups"])
+    rule = node.rule(HARDWARE, 9, rate=1e9)
+    by_nanosecond = check(node, "ref_cycles")["ref_cycles"]
+    # 2,000 repeats of the work, which is a millisecond at the least, took 2 s or more.
+    assert 0.4e9 < by_nanosecond["measured"] < 1.9e9
+    rule.rate *= by_nanosecond["expected"] / by_nanosecond["measured"]
+    assert check(node, "ref_cycles")["ref_cycles"]["result"] == "pass"
+
+
 @FACTORS
 def test_flops_at_each_width(pmcd, factor):
     """Whatever runs, this node counts it as 4-wide, which is right for only two of the loops."""
@@ -108,6 +124,16 @@ def test_memory(pmcd, factor):
     for name in ("memory_read", "memory_write"):
         assert checks[name]["result"] == ("pass" if factor == 1 else "fail"), checks
         assert checks[name]["measured"] / GIB == pytest.approx(4 * factor, abs=0.01)
+
+
+def test_a_socket_whose_memory_is_idle_fails_nothing(pmcd):
+    node = silent_node(pmcd)
+    node.write(node.cpus / f"cpu{CPU}/cache/index3/size", "8192K")
+    node.rule(node.type_of("uncore_imc_1"), cpu=0, rate=1000)
+    for config in (0xCF05, 0xF005):
+        step = 4 * GIB / 64
+        node.rule(node.type_of("uncore_imc_0"), config, 0, rate=0, step=step, work_us=STREAM_US)
+    assert [found["result"] for found in check(node, "memory").values()] == ["pass", "pass"]
 
 
 def test_memory_controllers_that_never_count_fail(pmcd):
@@ -158,6 +184,21 @@ def test_energy(pmcd, factor):
     assert [checks[name]["expected"] for name in checks] == [200e6, 40e6]
     for found in checks.values():
         assert_judged(found, factor)
+
+
+@pytest.mark.parametrize(("tree", "joules"), [("amd-zen4-2s", 200), ("intel-spr-2s", 400)])
+def test_only_cascade_lake_has_energy_of_its_own_in_each_dies_zone(pmcd, tree, joules):
+    node = silent_node(pmcd, tree)
+    if tree.startswith("intel"):
+        node.set_model(6, 0x55)
+    step = joules / 2 * RAPL_COUNTS_PER_JOULE
+    node.rule(node.type_of("power"), 2, rate=0, step=step, work_us=5000)
+    with ExitStack() as zones:
+        for zone in range(4):
+            name = f"package-{zone // 2}-die-{zone % 2}"
+            zones.enter_context(powercap(node, f"intel-rapl:{zone}", name, 100))
+        found = check(node, "energy")["energy_package"]
+    assert (found["expected"], found["result"]) == (joules * 1e6, "pass")
 
 
 def with_gpu(pmcd, bus_id, work, *options):

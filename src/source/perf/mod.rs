@@ -54,6 +54,10 @@ pub fn fixed_metrics() -> Vec<Metric> {
     metrics::fixed().map(|(metric, ..)| metric).chain(metrics::of_config()).collect()
 }
 
+pub fn counts_energy_by_die(sysroot: &Sysroot) -> bool {
+    machine::Machine::read(sysroot).is_ok_and(|machine| machine.processor.counts_energy_by_die())
+}
+
 pub fn capabilities(sysroot: &Sysroot) -> Vec<Capability> {
     // The kernel that answers our calls is the host's, whatever the system root shows.
     let setting = |name: &str| {

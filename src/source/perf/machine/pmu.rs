@@ -8,7 +8,7 @@ use perf_event_open_sys::bindings::PERF_TYPE_SOFTWARE;
 
 use super::files::SysfsReader;
 use super::format::FormatField;
-use super::processor::{Processor, Vendor};
+use super::processor::Processor;
 use super::topology::{Cpu, CpuTopology, PmuScope};
 use crate::os::cpulist::CpuList;
 
@@ -160,9 +160,7 @@ fn read(
 /// One CPU for each of RAPL's counters. Some kernels list every CPU, or one of each chiplet, and
 /// all of a socket's then read the same counter.
 fn energy_readers(pmu: &Pmu, processor: &Processor, topology: &CpuTopology) -> CpuList {
-    /// Only Cascade Lake-AP has a counter for each die.
-    const CASCADE_LAKE: (Vendor, u32, u32) = (Vendor::Intel, 6, 0x55);
-    let is_by_die = (processor.vendor, processor.family, processor.model) == CASCADE_LAKE;
+    let is_by_die = processor.counts_energy_by_die();
     let mut listed: Vec<&Cpu> = pmu.cpus.iter().filter_map(|cpu| topology.cpu(cpu)).collect();
     listed.sort_by_key(|cpu| topology.isolated.contains(cpu.id));
     let mut seen = HashSet::new();

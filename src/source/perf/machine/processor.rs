@@ -38,6 +38,11 @@ impl Processor {
         format!("{vendor}-{}-{:X}-{:X}", self.family, self.model, self.stepping)
     }
 
+    /// Whether each die has energy counters of its own, as only those of Cascade Lake-AP do.
+    pub fn counts_energy_by_die(&self) -> bool {
+        (self.vendor, self.family, self.model) == (Vendor::Intel, 6, 0x55)
+    }
+
     pub(super) fn read(root: &Path, files: &SysfsReader) -> Self {
         let cpuinfo = files.text(&root.join("proc/cpuinfo")).unwrap_or_default();
         let field = |name: &str| {
