@@ -78,9 +78,42 @@ impl FloatWork {
     }
 }
 
-#[cfg(not(target_arch = "x86_64"))]
+#[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
 pub fn float_work() -> Vec<FloatWork> {
     Vec::new()
+}
+
+/// The SVE loops work on 128 bits, which is the whole width of the cores whose FLOPs are counted.
+#[cfg(target_arch = "aarch64")]
+pub fn float_work() -> Vec<FloatWork> {
+    macro_rules! work {
+        ($name:literal, $operations:literal, $feature:tt, $setup:literal, $instruction:literal) => {
+            std::arch::is_aarch64_feature_detected!($feature).then_some(FloatWork {
+                name: $name,
+                operations: $operations,
+                // SAFETY: the processor has the instruction, the loop ends, and it changes only
+                // registers that a call may.
+                code: || unsafe {
+                    asm!(
+                        ".arch_extension sve", "movi v0.2d, #0", $setup,
+                        "2:", ".rept {body}", $instruction, ".endr", "subs x9, x9, 1", "b.ne 2b",
+                        body = const BODY, inout("x9") ROUNDS => _,
+                        clobber_abi("C"), options(nomem, nostack),
+                    )
+                },
+            })
+        };
+    }
+    let all = [
+        work!("scalar_double", 1, "fp", "", "fadd d0, d0, d0"),
+        work!("scalar_single", 1, "fp", "", "fadd s0, s0, s0"),
+        work!("128_double", 2, "neon", "", "fadd v0.2d, v0.2d, v0.2d"),
+        work!("128_single", 4, "neon", "", "fadd v0.4s, v0.4s, v0.4s"),
+        work!("128_double_fma", 4, "neon", "", "fmla v0.2d, v0.2d, v0.2d"),
+        work!("sve_double", 2, "sve", "ptrue p0.d, vl2", "fadd z0.d, p0/m, z0.d, z0.d"),
+        work!("sve_single_fma", 8, "sve", "ptrue p0.s, vl4", "fmla z0.s, p0/m, z0.s, z0.s"),
+    ];
+    all.into_iter().flatten().collect()
 }
 
 #[cfg(target_arch = "x86_64")]

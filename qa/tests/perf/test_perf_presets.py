@@ -5,7 +5,7 @@ Rates are given by encoding, from the vendors' lists, so a wrong row in the agen
 
 import pytest
 
-from harness import wait_for
+from harness import grace, wait_for
 from harness.machine import tree_file
 from harness.pmu import ANY, HARDWARE, RAW, STEADY, SimulatedNode, steady_node
 
@@ -155,6 +155,21 @@ def test_zen_3_scales_its_multiplexed_channels_and_takes_ref_cycles_from_mperf(p
     assert_rate(pmcd, "cpu.flops", everywhere(5e9, cpus(range(16))))
     assert_rate(pmcd, "cpu.ref_cycles", everywhere(2.45e9, cpus(range(16)), 0.05))
     assert "amd_df events do not fit" in pmcd.value("hwperf.source.reason", "perf")
+
+
+def test_grace_counts_reads_in_beats_of_32_bytes_and_writes_in_bytes(pmcd):
+    node = grace.grace_node(pmcd)
+    set_rates(node, grace.CORE, {grace.FP_FIXED_OPS_SPEC: 1e9, grace.FP_SCALE_OPS_SPEC: 20e9})
+    set_rates(node, grace.FABRICS[0], {grace.CMEM_RD_DATA: 1e9, grace.CMEM_WR_TOTAL_BYTES: 5e9})
+    node.start()
+    assert_rate(pmcd, "cpu.flops", everywhere(21e9, cpus(range(16))))
+    # An idle socket has no traffic, and is not taken for a frozen one.
+    assert_rate(pmcd, "uncore.memory.read", pytest.approx({"socket0": 32e9, "socket1": 0}))
+    assert_rate(pmcd, "uncore.memory.write", pytest.approx({"socket0": 5e9, "socket1": 0}))
+    assert node.kernel.overbooked == 0
+    node.remove("nvidia_scf_pmu_*")
+    reasons = {skip["name"]: skip["reason"] for skip in node.check()["skipped"]}
+    assert "nvidia_cspmu" in reasons["memory"]
 
 
 def test_a_hybrid_counts_each_kind_of_core_with_its_own_pmu(pmcd):

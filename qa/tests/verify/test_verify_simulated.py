@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 
-from harness import REPO, TOOL, compile_c, cuda, gpu_loads, wait_for
+from harness import REPO, TOOL, compile_c, cuda, gpu_loads, grace, wait_for
 from harness.gpu import World
 from harness.jetson import Board
 from harness.pmu import ANY, HARDWARE, RAPL_COUNTS_PER_JOULE, RAW, SOFTWARE, SimulatedNode
@@ -134,6 +134,19 @@ def test_a_socket_whose_memory_is_idle_fails_nothing(pmcd):
         step = 4 * GIB / 64
         node.rule(node.type_of("uncore_imc_0"), config, 0, rate=0, step=step, work_us=STREAM_US)
     assert [found["result"] for found in check(node, "memory").values()] == ["pass", "pass"]
+
+
+def test_graces_memory_and_flops(pmcd):
+    node = grace.grace_node(pmcd)
+    if CPU not in node.online():
+        pytest.skip("this process may run on none of the simulated CPUs")
+    for config, size in (grace.CMEM_RD_DATA, 32), (grace.CMEM_WR_TOTAL_BYTES, 1):
+        node.rule(grace.FABRICS[0], config, rate=0, step=4 * GIB / size, work_us=STREAM_US)
+    assert [found["result"] for found in check(node, "memory").values()] == ["pass", "pass"]
+    node.rule(grace.CORE, grace.FP_FIXED_OPS_SPEC, rate=0, step=4_000_000, work_us=RUN_US)
+    checks = check(node, "flops")
+    assert_judged(checks["flops_scalar_double"], 1)
+    assert_judged(checks["flops_128_double"], 0.5)
 
 
 def test_memory_controllers_that_never_count_fail(pmcd):

@@ -73,7 +73,8 @@ const CPU: &[FixedMetricRow] = &[
       or throttling ratio. From the ipc preset; Arm has none."),
     (5, "flops", of(PresetQuantity::Flops), Unit::COUNT, "Floating-point operations retired",
      "Single and double precision together. A vector instruction counts once for each element, masked or not, and a \
-      fused multiply-add twice. Intel's x87, half-precision and AMX work is not included. From the flops preset."),
+      fused multiply-add twice. Intel's x87, half-precision and AMX work is not included. Grace counts \
+      every precision, and operations that were only speculated too. From the flops preset."),
     (6, "cache.references", of(PresetQuantity::CacheReferences), Unit::COUNT, "Accesses to the cache that perf reports on",
      "perf's cache-references: the last level on Intel, L2 on AMD Zen and the L1 data cache on Arm. From the cache preset."),
     (7, "cache.misses", of(PresetQuantity::CacheMisses), Unit::COUNT, "Misses in the cache that perf reports on",
@@ -134,11 +135,13 @@ const UNCORE: &[FixedMetricRow] = &[
     (1, "running", SeriesKey::Running(TimeFamily::Uncore), Unit::NANOSECONDS, "Time for which the socket's events really had a counter",
      "The mean over the events behind hwperf.uncore.enabled. Their ratio is the share that was counted; the rest is an estimate."),
     (2, "memory.read", of(PresetQuantity::MemoryRead), Unit::BYTES, "Bytes read from DRAM",
-     "Summed over the socket's memory controllers, Xeon Max's HBM included, for all cores and devices. Zen 2 and 3 give only the total. From the memory preset."),
+     "Summed over the socket's memory controllers, Xeon Max's HBM included, for all cores and devices. Zen 2 and 3 give only the total. \
+      Grace leaves out the traffic of its GPU, and most of PCIe's. From the memory preset."),
     (3, "memory.write", of(PresetQuantity::MemoryWrite), Unit::BYTES, "Bytes written to DRAM",
-     "Writes of all cores and devices, summed over the socket's memory controllers. Zen 2 and 3 give only the total. From the memory preset."),
+     "Writes of all cores and devices, summed over the socket's memory controllers. Zen 2 and 3 give only the total. \
+      Grace leaves out the traffic of its GPU, and most of PCIe's. From the memory preset."),
     (4, "memory.total", of(PresetQuantity::MemoryTotal), Unit::BYTES, "Bytes read from and written to DRAM",
-     "Its rate is the socket's memory bandwidth. From the memory preset."),
+     "Its rate is the socket's memory bandwidth. Grace leaves out the traffic of its GPU, and most of PCIe's. From the memory preset."),
     (5, "energy.enabled", time_of(Preset::Energy), Unit::NANOSECONDS, "Time for which the socket's energy was measured",
      "The time that the energy counters stand for. They are read at most every 100 ms, and go on under the lock if \
       lock.keep_energy is set, so divide their rates by this one's to get true power."),

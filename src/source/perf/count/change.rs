@@ -9,7 +9,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::super::event::Encoding;
 use super::super::plan::{CounterBatch, Plan, PmuOnCpu, Series, SeriesKey, TimeFamily};
-use super::super::presets::PresetQuantity;
+use super::super::presets::{GRACE_FABRIC, PresetQuantity};
 use super::freeze::SocketUncore;
 use super::group::{EventGroup, GroupStatus, MemberFeed, MemberPosition};
 use super::open::OpenedBatch;
@@ -146,6 +146,10 @@ impl ChangeMaker {
             return Vec::new();
         };
         let machine = &plan.machine;
+        // Grace counts only its CPUs' traffic, so an idle socket is silent without being frozen.
+        if !machine.family(GRACE_FABRIC).is_empty() {
+            return Vec::new();
+        }
         let boxes: FxHashSet<u32> = (machine.pmus.iter())
             .filter(|pmu| pmu.name.starts_with("uncore_") && !pmu.name.contains("free_running"))
             .map(|pmu| pmu.kind)

@@ -17,7 +17,9 @@ pub enum Vendor {
 #[derive(Debug, Clone, Default)]
 pub struct Processor {
     pub vendor: Vendor,
+    /// On Arm, the implementer.
     pub family: u32,
+    /// On Arm, the part number.
     pub model: u32,
     pub stepping: u32,
     /// The marketing name, where there is one.
@@ -49,7 +51,8 @@ impl Processor {
             let mut fields = cpuinfo.lines().filter_map(|line| line.split_once(':'));
             fields.find(|(key, _)| key.trim() == name).map(|(_, value)| value.trim())
         };
-        let number = |name| field(name).and_then(|value| value.parse().ok()).unwrap_or(0);
+        let decimal = |name| field(name)?.parse().ok();
+        let hex = |name| u32::from_str_radix(field(name)?.strip_prefix("0x")?, 16).ok();
         let may_abort = files.number::<u8>(&root.join(DEVICES).join("cpu/allow_tsx_force_abort"));
         Self {
             has_withheld_counter: may_abort == Some(0),
@@ -59,9 +62,9 @@ impl Processor {
                 None if field("CPU implementer").is_some() => Vendor::Arm,
                 _ => Vendor::Other,
             },
-            family: number("cpu family"),
-            model: number("model"),
-            stepping: number("stepping"),
+            family: decimal("cpu family").or_else(|| hex("CPU implementer")).unwrap_or(0),
+            model: decimal("model").or_else(|| hex("CPU part")).unwrap_or(0),
+            stepping: decimal("stepping").unwrap_or(0),
             name: field("model name").unwrap_or_default().replace(char::is_control, " "),
         }
     }

@@ -28,7 +28,22 @@ const HBM_EVENTS: [(&str, PresetQuantity, &str); 2] = [
 ];
 const HBM_BYTES: f64 = 32.0;
 
+/// The fabric of NVIDIA's Grace, which counts the CPUs' traffic to a socket's LPDDR. The GPU's and
+/// most of PCIe's take other ways.
+pub const GRACE_FABRIC: &str = "nvidia_scf_pmu";
+/// Its events and the bytes in each count, for which sysfs has no scale.
+const GRACE_EVENTS: [(&str, PresetQuantity, &str, f64); 2] = [
+    ("read", PresetQuantity::MemoryRead, "cmem_rd_data", 32.0),
+    ("write", PresetQuantity::MemoryWrite, "cmem_wr_total_bytes", 1.0),
+];
+
 pub(super) fn add(resolver: &mut PresetResolver) {
+    if !resolver.machine.family(GRACE_FABRIC).is_empty() {
+        let events = GRACE_EVENTS.map(|(name, quantity, event, bytes)| {
+            traffic(name.to_owned(), format!("{GRACE_FABRIC}/{event}/"), quantity, bytes)
+        });
+        return resolver.add_all("", events);
+    }
     let has = |family| !resolver.machine.family(family).is_empty();
     let known = resolver.model.map(|model| model.memory);
     // Many kernels give Granite Rapids a `cas_count_read` that is only one of its two sub-channels.
@@ -50,6 +65,13 @@ pub(super) fn add(resolver: &mut PresetResolver) {
         (None, Some(MemoryEvents::Fabric)) if has("amd_df") => (0..8).map(fabric_channel).collect(),
         (None, Some(MemoryEvents::Fabric)) => {
             return resolver.skip("", no_pmu("amd_df", resolver.machine));
+        }
+        _ if resolver.model.is_some_and(ProcessorModel::may_be_grace) => {
+            let why = format!(
+                "this machine has no {GRACE_FABRIC} PMU, which on NVIDIA Grace needs Linux 6.2 and \
+                 the arm_cspmu_module and nvidia_cspmu modules"
+            );
+            return resolver.skip("", why);
         }
         (None, _) => return resolver.skip("", "this machine shows no memory controller events"),
     };

@@ -8,6 +8,7 @@ use serde::Deserialize;
 
 use super::event::{self, EventDatabase, EventSpec, NO_CORE_PMU, ResolvedEvent};
 use super::machine::{Machine, Pmu, PmuRole, Vendor};
+pub use memory::GRACE_FABRIC;
 use models::CoreModel;
 pub use models::ProcessorModel;
 pub use topdown::is_topdown_free;

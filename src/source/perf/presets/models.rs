@@ -1,6 +1,6 @@
 //! What sysfs does not tell about each processor: its counters and its own event codes.
 //!
-//! Intel's rows follow the lists in intel/perfmon, AMD's the kernel's `pmu-events`.
+//! Intel's rows follow the lists in intel/perfmon, AMD's and Arm's the kernel's `pmu-events`.
 
 use std::ops::RangeInclusive;
 
@@ -159,6 +159,18 @@ const fn zen(
 const ZEN_FLOPS: &[WeightedEvent] = &[("all", "event=0x03,umask=0x0f", 1.0)];
 const ZEN4_FLOPS: &[WeightedEvent] = &[("all", "event=0x03,umask=0x1f", 1.0)];
 
+/// The core of NVIDIA's Grace. FP_FIXED_OPS_SPEC counts the operations of scalar and NEON
+/// instructions. FP_SCALE_OPS_SPEC counts those of SVE for each 128 bits, which is this core's width.
+const NEOVERSE_V2: ProcessorModel = ProcessorModel {
+    name: "Neoverse V2",
+    vendor: Vendor::Arm,
+    family: 0x41,
+    models: &[0xd4f..=0xd4f],
+    core: core(6, 6, &[("fixed", "event=0x80c1", 1.0), ("scalable", "event=0x80c0", 1.0)]),
+    efficiency_core: None,
+    memory: MemoryEvents::SysfsOnly,
+};
+
 const SAPPHIRE_RAPIDS: &[RangeInclusive<u32>] = &[0x8f..=0x8f];
 
 /// The known processors. The first row that matches is the model.
@@ -189,6 +201,7 @@ const MODELS: &[ProcessorModel] = &[
     zen("Zen 4", (0x19, &[0x00..=0xff]), ZEN4_FLOPS, Some(6.0), UMC),
     zen("Zen 5", (0x1a, &[0x00..=0x2f, 0x40..=0x4f, 0x60..=0x7f, 0xd0..=0xd7]), ZEN_FLOPS, Some(8.0), UMC),
     zen("Zen 6", (0x1a, &[0x50..=0x5f, 0x80..=0xaf, 0xc0..=0xcf, 0xd8..=0xef]), ZEN_FLOPS, Some(8.0), UMC),
+    NEOVERSE_V2,
 ];
 
 impl ProcessorModel {
@@ -204,6 +217,10 @@ impl ProcessorModel {
         self.vendor == Vendor::Intel && self.models == SAPPHIRE_RAPIDS
     }
 
+    pub fn may_be_grace(&self) -> bool {
+        self.name == NEOVERSE_V2.name
+    }
+
     /// From Zen 4 the data fabric has sixteen counters, not four.
     pub fn has_wide_fabric(&self) -> bool {
         self.vendor == Vendor::Amd && !matches!(self.memory, MemoryEvents::Fabric)
@@ -213,6 +230,7 @@ impl ProcessorModel {
     pub fn core(&self, pmu: &str) -> Option<&CoreModel> {
         match (pmu, &self.efficiency_core) {
             ("cpu_core", _) | ("cpu", None) => Some(&self.core),
+            _ if self.vendor == Vendor::Arm => Some(&self.core),
             ("cpu_atom" | "cpu_lowpower", efficiency) => efficiency.as_ref(),
             // A hybrid that shows one PMU, as a VM may, could be running on either kind.
             _ => None,
