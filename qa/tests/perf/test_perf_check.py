@@ -302,7 +302,8 @@ def test_an_unknown_model_gets_what_the_kernel_names(tmp_path):
     machine = Machine(tmp_path)
     machine.set_model(19, 1)
     report = machine.check()
-    assert {name.split(".")[0] for name in by_name(report)} == {"ipc", "memory", "energy"}
+    presets = {name.split(".")[0] for name in by_name(report)}
+    assert presets == {"ipc", "topdown", "memory", "energy"}
     assert "family 0x13 model 0x1" in report["skipped"][0]["reason"]
 
 
@@ -320,13 +321,13 @@ def test_arm_cores_get_ipc_on_each_of_their_pmus(tmp_path):
 
 def test_groups_fit_beside_the_watchdog_and_keep_presets_whole(tmp_path):
     machine = Machine(tmp_path, ZEN)
-    text = '[perf]\npresets = ["ipc", "flops"]\n[perf.events]\nown = "branches"'
+    text = '[perf]\npresets = ["ipc", "flops"]\n[perf.events]\na = "branches"\nb = "branches"'
     whole = ["ipc.cycles", "ipc.instructions", "ipc.ref_cycles", "flops.all"]
-    assert groups_on(machine.check(text), 0) == [whole, ["own"]]
-    machine.write("proc/sys/kernel/nmi_watchdog", 0)
-    assert groups_on(machine.check(text), 0) == [[*whole, "own"]]
+    assert groups_on(machine.check(text), 0) == [[*whole, "a"], ["b"]]
     branch = machine.check('[perf]\npresets = ["ipc", "flops", "branch"]')
     assert groups_on(branch, 0) == [whole, ["branch.instructions", "branch.misses"]]
+    machine.write("proc/sys/kernel/nmi_watchdog", 0)
+    assert groups_on(machine.check(text), 0) == [[*whole, "a", "b"]]
 
 
 def test_each_entry_has_its_own_counter_and_a_preset_shares_one(tmp_path):

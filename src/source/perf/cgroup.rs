@@ -1,32 +1,29 @@
 //! The per-CPU events, counted for one cgroup alone.
 
+use std::collections::BTreeSet;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::FxHashSet;
 
-use super::count::{ChangeMaker, Counting, EventOpener, OpenCounters, is_transient};
-use super::event::{Encoding, EventTerm, encode_terms};
+use super::count::{CgroupRivals, ChangeMaker, Counting, EventOpener, OpenCounters, is_transient};
 use super::health;
 use super::layout::MetricLayout;
-use super::machine::PmuScope;
-use super::plan::{self, CounterBatch, EventOrigin, Plan, SizeLimits};
+use super::plan::{CgroupBatches, CounterBatch, EventOrigin, Plan};
 use crate::metric::MetricId;
 use crate::os::cpulist::CpuList;
 use crate::source::Fetch;
+use crate::text::first_few;
+
+const SHOWN_NAMES: usize = 8;
 
 /// What the perf source counts at one moment. It differs after a reload or a hotplug.
 #[derive(Clone, Default)]
 pub struct CgroupPlan {
-    layout: Arc<MetricLayout>,
-    min_interval: Duration,
-}
-
-impl CgroupPlan {
-    pub(super) fn new(layout: Arc<MetricLayout>, min_interval: Duration) -> Self {
-        Self { layout, min_interval }
-    }
+    pub(super) layout: Arc<MetricLayout>,
+    pub(super) min_interval: Duration,
+    pub(super) rivals: CgroupRivals,
 }
 
 impl PartialEq for CgroupPlan {
@@ -41,6 +38,9 @@ pub struct CgroupCounters {
     plan: CgroupPlan,
     maker: ChangeMaker,
     counters: OpenCounters,
+    /// The metrics whose events do not fit beside the node's, and a sentence that says so.
+    pub left_out: FxHashSet<MetricId>,
+    pub shortfall: Option<String>,
 }
 
 impl CgroupCounters {
@@ -56,21 +56,24 @@ impl CgroupCounters {
     ) -> Result<(), String> {
         self.plan = plan.clone();
         self.counters.min_interval = plan.min_interval;
-        let plan = &plan.layout.plan;
-        let mut batches = plan::pack(plan, &SizeLimits::default());
-        for batch in &mut batches {
-            batch.is_rotated = false;
-            batch.counters.retain(|&counter| {
-                plan.events[plan.counters[counter].event].origin != EventOrigin::Perfevent
-            });
+        let MetricLayout { plan, served, .. } = &*plan.layout;
+        let CgroupBatches { mut batches, substitutes, left_out } = CgroupBatches::of(plan);
+        self.shortfall = shortfall(plan, &left_out);
+        if let Some(shortfall) = self.shortfall.as_ref().filter(|_| batches.is_empty()) {
+            return Err(shortfall.clone());
         }
-        batches.retain(|batch| {
-            let wanted = cpus.is_none_or(|cpus| cpus.contains(batch.site.cpu));
-            wanted
-                && !batch.counters.is_empty()
-                && plan.machine.pmus[batch.pmu].scope() == PmuScope::Cpu
-        });
-        let opener = EventOpener::new(Some(cgroup)).with_substitutes(ref_cycles_by_mperf(plan));
+        let is_left_out = |series: usize| {
+            let mut terms = plan.series[series].rows.iter().flat_map(|row| &row.terms);
+            terms.all(|&(counter, _)| left_out.contains(&plan.counters[counter].bundle))
+        };
+        let lacking = served.iter().filter(|(_, (series, _))| is_left_out(*series));
+        self.left_out = lacking.map(|(&id, _)| id).collect();
+
+        batches.retain(|batch| cpus.is_none_or(|cpus| cpus.contains(batch.site.cpu)));
+        if batches.iter().any(|batch| batch.needs_counter) {
+            self.plan.rivals.set(true);
+        }
+        let opener = EventOpener::new(Some(cgroup)).with_substitutes(substitutes);
         let mut install = |batches: &[CounterBatch]| {
             let statuses = self.counters.statuses();
             let mut change = self.maker.prepare(plan, batches, &statuses, &opener);
@@ -106,16 +109,14 @@ impl CgroupCounters {
     }
 }
 
-/// Has a cgroup count MPERF in place of `ref-cycles`. Only one fixed counter can count
-/// `ref-cycles`, and the node's own event has it. MPERF counts the same, and takes no counter.
-fn ref_cycles_by_mperf(plan: &Plan) -> FxHashMap<Encoding, Encoding> {
-    let machine = &plan.machine;
-    let term = [EventTerm { name: "mperf".into(), value: None }];
-    let mperf = machine.family("msr").first().and_then(|(_, msr)| encode_terms(msr, &term).ok());
-    let presets = plan.events.iter().filter(|event| matches!(event.origin, EventOrigin::Preset(_)));
-    presets
-        .flat_map(|event| &event.resolved.opens)
-        .filter(|open| plan::is_fixed_ref_cycles(open.encoding, &machine.pmus[open.pmu]))
-        .filter_map(|open| Some((open.encoding, mperf?)))
-        .collect()
+/// Names the presets and entries of the bundles that are left out, if there are any.
+pub(super) fn shortfall(plan: &Plan, left_out: &BTreeSet<usize>) -> Option<String> {
+    let name = |&bundle: &usize| match plan.events[bundle].origin {
+        EventOrigin::Preset(preset) => preset.name(),
+        _ => plan.events[bundle].name.as_str(),
+    };
+    let names: Vec<_> = left_out.iter().map(name).collect();
+    (!names.is_empty()).then(|| {
+        format!("the node's own events leave no counters for {}", first_few(&names, SHOWN_NAMES))
+    })
 }

@@ -101,6 +101,17 @@ fn starvation(plan: &Plan, groups: &[GroupStatus]) -> Vec<String> {
     starved.into_iter().map(describe).collect()
 }
 
+fn bias(groups: &[GroupStatus]) -> Option<String> {
+    let biased = groups.iter().filter(|group| group.is_biased);
+    let cpus: CpuList = biased.map(|group| group.traits.site.cpu).collect();
+    (!cpus.is_empty()).then(|| {
+        format!(
+            "no counts on CPU {cpus}: another program's events leave too few counters for both the \
+             node's and those of jobs.exact"
+        )
+    })
+}
+
 fn freeze(plan: &Plan, groups: &[GroupStatus]) -> Option<String> {
     let readers = groups.iter().filter(|group| group.is_frozen).map(|group| group.traits.site.cpu);
     let sockets: CpuList =
@@ -141,6 +152,7 @@ pub fn assess<'a>(
     let mut faults: Vec<String> = errors.map(str::to_owned).chain(unopened(&failed)).collect();
     let has_failed = !faults.is_empty();
     faults.extend(starvation(plan, groups));
+    faults.extend(bias(groups));
     faults.extend(freeze(plan, groups));
     faults.extend(skips(true));
 

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 
-use super::count::{Counting, FailedCounter, OpenCounters, Statistic};
+use super::count::{CgroupRivals, Counting, FailedCounter, OpenCounters, Statistic};
 use super::layout::MetricLayout;
 use super::perfevent::{ACTIVE, Interruption};
 use super::plan::SizeLimits;
@@ -36,6 +36,7 @@ pub struct Live {
     pub state: Mutex<LiveState>,
     /// Notified when `applied` has changed.
     pub plan_applied: Condvar,
+    pub rivals: CgroupRivals,
 }
 
 #[derive(Default)]

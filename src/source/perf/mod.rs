@@ -99,13 +99,19 @@ impl Perf {
         state.counters.min_interval = settings.min_interval;
         state.follow_gate(&self.context.cpu_gate);
         drop(state);
+        // Cgroups open their counters again for the new plan.
+        self.live.rivals.set(false);
         self.upkeep.lock().configure(settings, perfevent, companions);
     }
 
     /// The per-CPU events as they are now, for counting them in a cgroup.
     pub fn cgroup_plan(&self) -> CgroupPlan {
         let state = self.live.state.lock();
-        CgroupPlan::new(state.planned.clone(), state.counters.min_interval)
+        CgroupPlan {
+            layout: state.planned.clone(),
+            min_interval: state.counters.min_interval,
+            rivals: self.live.rivals.clone(),
+        }
     }
 
     /// The online CPUs of each socket, by its instance id.

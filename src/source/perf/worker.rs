@@ -77,7 +77,8 @@ impl PerfWorker {
         let plan = &request.layout.plan;
         let batches = plan::pack(plan, &request.limits);
         let statuses = self.live.state.lock().counters.statuses();
-        let mut change = self.maker.prepare(plan, &batches, &statuses, &EventOpener::new(None));
+        let opener = EventOpener::new(None).beside(self.live.rivals.clone());
+        let mut change = self.maker.prepare(plan, &batches, &statuses, &opener);
         let applied = Arc::new(AppliedPlan {
             serial: request.serial,
             layout: request.layout.clone(),

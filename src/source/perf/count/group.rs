@@ -8,7 +8,7 @@ use nix::errno::Errno;
 use super::super::event::Encoding;
 use super::super::plan::PmuOnCpu;
 use super::freeze::ControllerWatch;
-use super::sys::{self, EventOpener, HEADER};
+use super::sys::{self, CgroupRivals, EventOpener, HEADER};
 use super::totals::{ScaledStep, Scaling, SeriesTotals};
 use crate::os::stopwatch::Stopwatch;
 
@@ -19,6 +19,10 @@ const NEAR_OVERFLOW: u64 = 1 << 46;
 /// The least time between two readings of energy. RAPL is a side channel that grows with the
 /// sampling rate.
 const ENERGY_INTERVAL: Duration = Duration::from_millis(100);
+
+/// A step that is scaled by more than this was multiplexed. Switching cgroups takes a group off its
+/// counters for a moment even if all fit.
+const LEAST_MULTIPLEXED: f64 = 1.005;
 
 /// A counter's group, and its position in that group.
 #[derive(Clone, Copy)]
@@ -44,6 +48,7 @@ pub struct GroupTraits {
     pub site: PmuOnCpu,
     pub needs_counter: bool,
     pub is_divisible: bool,
+    pub is_core: bool,
     pub is_energy: bool,
     /// The group's driver has no overflow timer, so the counters wrap or saturate unless they are
     /// read.
@@ -64,6 +69,7 @@ pub struct GroupStatus {
     /// The group counts a memory controller for its socket's memory traffic.
     pub is_controller: bool,
     pub is_frozen: bool,
+    pub is_biased: bool,
     /// The group has died or is about to saturate.
     pub needs_reopen: bool,
 }
@@ -79,6 +85,11 @@ pub struct EventGroup {
     pub watch: Option<ControllerWatch>,
     /// The uncore of the group's socket runs but does not count, so its readings are thrown away.
     pub is_frozen: bool,
+    /// Set for a group of the node that cgroups' groups may compete with.
+    rivals: Option<CgroupRivals>,
+    /// The group was multiplexed with cgroups' groups, which happens only while their CPU is busy.
+    /// Scaling would take it for as idle as in the rest of the time, so the step is thrown away.
+    pub is_biased: bool,
     on: bool,
     /// The agent has rotated the group out.
     is_resting: bool,
@@ -104,6 +115,8 @@ impl EventGroup {
             feeds: Vec::new(),
             watch: None,
             is_frozen: false,
+            rivals: opener.rivals.clone().filter(|_| traits.is_core),
+            is_biased: false,
             on: false,
             is_resting: false,
             is_enabled: false,
@@ -164,7 +177,7 @@ impl EventGroup {
     /// Whether its counts may be served to a fetch that found it on.
     pub fn has_counts(&self) -> bool {
         let is_silent = self.watch.as_ref().is_some_and(ControllerWatch::is_silent);
-        self.alive && self.scaling.is_current() && !self.is_frozen && !is_silent
+        self.alive && self.scaling.is_current() && !self.is_frozen && !self.is_biased && !is_silent
     }
 
     pub fn status(&self) -> GroupStatus {
@@ -183,6 +196,7 @@ impl EventGroup {
             awaits_rotation: self.on && self.is_resting,
             is_controller: self.watch.is_some(),
             is_frozen: self.is_frozen,
+            is_biased: self.is_biased,
             needs_reopen: !self.alive
                 || traits.overflows && self.counts.iter().any(|&count| count > NEAR_OVERFLOW),
         }
@@ -249,12 +263,19 @@ impl EventGroup {
             return;
         }
         let rested = self.take_rested();
-        let step = self.scaling.advance(buffer[1], buffer[2], rested.as_nanos() as u64);
+        // A cgroup's group that needs no counter misses nothing, whatever its two times say.
+        let always_runs = self.expected.is_none() && !self.traits.needs_counter;
+        let (enabled, running) = (buffer[1], buffer[if always_runs { 1 } else { 2 }]);
+        let step = self.scaling.advance(enabled, running, rested.as_nanos() as u64);
+        if step.running > 0 {
+            self.is_biased = step.scale > LEAST_MULTIPLEXED
+                && self.rivals.as_ref().is_some_and(CgroupRivals::exist);
+        }
         let counts = &buffer[HEADER..];
         if let Some(watch) = &mut self.watch {
             watch.note(step, counts != self.counts);
         }
-        if !self.is_frozen {
+        if !self.is_frozen && !self.is_biased {
             let has_times = self.watch.is_none();
             for feed in &self.feeds {
                 let member = feed.member as usize;

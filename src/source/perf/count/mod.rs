@@ -24,7 +24,7 @@ use freeze::ControllerWatch;
 pub use group::GroupStatus;
 use group::{EventGroup, MemberPosition};
 pub use open::{PATIENCE, is_transient};
-pub use sys::EventOpener;
+pub use sys::{CgroupRivals, EventOpener};
 use totals::SeriesTotals;
 
 /// Which of a series' numbers a metric serves.
@@ -248,7 +248,12 @@ impl OpenCounters {
     /// Reads the groups behind a series, unless they were read at `now` or too shortly before.
     fn refresh(&mut self, series: usize, now: Instant) {
         let condition = |group: &EventGroup| {
-            (group.is_alive(), group.scaling.is_starved(), group.scaling.is_unshared())
+            (
+                group.is_alive(),
+                group.scaling.is_starved(),
+                group.scaling.is_unshared(),
+                group.is_biased,
+            )
         };
         let mut has_read_controller = false;
         for source in &self.tables.sources[self.tables.series[series].sources.clone()] {

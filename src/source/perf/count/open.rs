@@ -3,8 +3,10 @@
 use std::time::Duration;
 
 use nix::errno::Errno;
+use perf_event_open_sys::bindings::{PERF_COUNT_SW_DUMMY, PERF_TYPE_SOFTWARE};
 
 use super::super::event::Encoding;
+use super::super::machine::PmuRole;
 use super::super::plan::{CounterBatch, Plan};
 use super::group::{EventGroup, GroupTraits, MemberPosition};
 use super::sys::EventOpener;
@@ -48,6 +50,7 @@ impl OpenedBatch {
                 site: batch.site,
                 needs_counter: batch.needs_counter,
                 is_divisible: batch.is_divisible,
+                is_core: pmu.role == PmuRole::Core,
                 is_energy: pmu.is_energy(),
                 overflows: matches!(pmu.family(), "amd_umc" | "amd_df" | "amd_l3"),
             },
@@ -86,6 +89,12 @@ impl OpenedBatch {
                 let mut group = EventGroup::new(self.traits, opener, self.patience);
                 group.join(opener, self.leader.as_slice())?;
                 let first = group.join(opener, events)?;
+                if opener.is_for_cgroup() {
+                    // When a CPU's last cgroup event is disabled, Linux stops keeping the cgroup's
+                    // time, which then jumps. A member stays enabled when its leader is not.
+                    let dummy = Encoding::new(PERF_TYPE_SOFTWARE, PERF_COUNT_SW_DUMMY.into());
+                    group.join(opener, &[dummy])?;
+                }
                 self.groups.push(group);
                 first
             }

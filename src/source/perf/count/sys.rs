@@ -1,6 +1,8 @@
 //! The system calls.
 
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use nix::errno::Errno;
 use perf_event_open_sys::{bindings, ioctls, perf_event_open};
@@ -12,6 +14,20 @@ use super::super::event::Encoding;
 /// enabled and the time running.
 pub const HEADER: usize = 3;
 
+/// Whether some cgroup has been given hardware counters beside the node's.
+#[derive(Clone, Default)]
+pub struct CgroupRivals(Arc<AtomicBool>);
+
+impl CgroupRivals {
+    pub fn set(&self, exist: bool) {
+        self.0.store(exist, Ordering::Relaxed);
+    }
+
+    pub fn exist(&self) -> bool {
+        self.0.load(Ordering::Relaxed)
+    }
+}
+
 /// Opens events, for every task or for one cgroup.
 pub struct EventOpener<'a> {
     cgroup: Option<BorrowedFd<'a>>,
@@ -19,16 +35,26 @@ pub struct EventOpener<'a> {
     ceiling: u64,
     /// What to open in place of some events.
     substitutes: FxHashMap<Encoding, Encoding>,
+    pub rivals: Option<CgroupRivals>,
 }
 
 impl<'a> EventOpener<'a> {
     pub fn new(cgroup: Option<BorrowedFd<'a>>) -> Self {
         let limit = crate::os::open_files::limit();
-        Self { cgroup, ceiling: limit - (limit / 4).min(128), substitutes: FxHashMap::default() }
+        Self {
+            cgroup,
+            ceiling: limit - (limit / 4).min(128),
+            substitutes: FxHashMap::default(),
+            rivals: None,
+        }
     }
 
     pub fn with_substitutes(self, substitutes: FxHashMap<Encoding, Encoding>) -> Self {
         Self { substitutes, ..self }
+    }
+
+    pub fn beside(self, rivals: CgroupRivals) -> Self {
+        Self { rivals: Some(rivals), ..self }
     }
 
     pub fn is_for_cgroup(&self) -> bool {

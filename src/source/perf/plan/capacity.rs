@@ -119,11 +119,6 @@ pub fn plain_form(encoding: Encoding, pmu: &Pmu) -> Encoding {
     }
 }
 
-/// Whether only one such event can count on a CPU at a time.
-pub fn is_fixed_ref_cycles(encoding: Encoding, pmu: &Pmu) -> bool {
-    pmu.role == PmuRole::Core && plain_form(encoding, pmu).config[0] == FIXED_REF_CYCLES
-}
-
 pub fn topdown(encoding: Encoding, pmu: &Pmu) -> Option<TopdownPart> {
     // On E-cores and before Ice Lake, the same names and codes are ordinary events.
     if pmu.role != PmuRole::Core || encoding.kind != pmu.kind || pmu.event("slots").is_none() {

@@ -2,6 +2,7 @@
 
 mod builder;
 mod capacity;
+mod cgroup;
 mod entries;
 mod groups;
 mod pack;
@@ -11,7 +12,7 @@ use super::machine::{Machine, Place};
 use super::presets::{Preset, PresetQuantity};
 use crate::os::cpulist::CpuList;
 pub use builder::PlanBuilder;
-pub use capacity::is_fixed_ref_cycles;
+pub use cgroup::CgroupBatches;
 pub use pack::{CounterBatch, PmuOnCpu, SizeLimits, pack};
 
 #[derive(Debug, Default)]

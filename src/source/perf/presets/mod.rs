@@ -215,14 +215,14 @@ impl PresetResolver<'_> {
             // APERF must not lead the group, since a group is scheduled by its leader's PMU.
             self.add("cycles", "msr/aperf/", PresetQuantity::Cycles);
         }
-        let vendor = self.machine.processor.vendor;
-        if vendor == Vendor::Intel
-            || self.machine.cores().all(|(_, pmu)| pmu.event("ref-cycles").is_some())
+        // MPERF, too, ticks at the base frequency while the CPU is not halted. On AMD it spares a
+        // general counter, which is the one that a job's exact counts need.
+        let is_intel = self.machine.processor.vendor == Vendor::Intel;
+        if !is_intel && self.offers("msr", "mperf") {
+            self.add("ref_cycles", "msr/mperf/", PresetQuantity::RefCycles);
+        } else if is_intel || self.machine.cores().all(|(_, pmu)| pmu.event("ref-cycles").is_some())
         {
             self.add("ref_cycles", "ref-cycles", PresetQuantity::RefCycles);
-        } else if self.offers("msr", "mperf") {
-            // MPERF, too, ticks at the base frequency while the CPU is not halted.
-            self.add("ref_cycles", "msr/mperf/", PresetQuantity::RefCycles);
         } else {
             self.skip("ref_cycles", "this processor has no reference cycle counter");
         }
