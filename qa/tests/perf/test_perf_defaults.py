@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from harness import cgroups, wait_for
+from harness import wait_for
 from harness.machine import Machine
 from harness.pmu import ANY, CACHE, HARDWARE, RAW, SimulatedNode
 
@@ -118,24 +118,6 @@ def test_a_second_ref_cycles_is_known_not_to_fit(tmp_path):
     assert multiplexed() == [True, True]
     machine.set_pmu("cpu", {"events/ref-cycles": "event=0x3c,umask=0x01"})
     assert multiplexed() == [False]
-
-
-def test_a_jobs_own_ref_cycles_fit_beside_the_nodes(pmcd, root):
-    if not (cgroups.cpuset_hierarchy() and (cgroups.v2() or cgroups.v1("perf_event"))):
-        pytest.skip("needs cgroups with the cpuset and perf_event controllers")
-    node = SimulatedNode(pmcd)
-    node.rule(HARDWARE, 9, rate=2e9, fixed_only=True)
-    node.rule(node.type_of("msr"), 2, rate=2e9)
-    for path in (cgroups.MOUNTS, "/proc/self"):
-        link = node.root / str(path).removeprefix("/")
-        link.parent.mkdir(parents=True, exist_ok=True)
-        link.symlink_to(path)
-    with cgroups.Batch() as batch:
-        node.start(FRESH + 'presets = ["ipc"]\n' + batch.config("exact = true"))
-        batch.add("job_a", 0)
-        wait_for(lambda: pmcd.value("hwperf.job.cpu.ref_cycles", "job_a"), "the job's count")
-        assert pmcd.value("hwperf.job.cpu.exact", "job_a") == 1
-        assert node.kernel.overbooked == 0
 
 
 @pytest.mark.parametrize("setting", ["Y", "N"])

@@ -25,6 +25,7 @@ pub fn of_jobs(
         };
         notes.push(Note::fault(format!("{who} charged by cpuset, not exactly: {reason}")));
     }
+    notes.extend(slots.remark().map(Note::remark));
     notes.extend(accounting.jobs_without_counts(MAX_NAMES).map(|names| {
         Note::remark(format!(
             "no counts for {names}, whose CPUs are all shared with other jobs, or not known; \

@@ -121,7 +121,9 @@ impl Accounts {
     pub fn assign_cpus(&mut self, sockets: BTreeMap<u32, CpuList>, now: Instant) -> bool {
         self.sharing.set_topology(sockets, &mut self.jobs);
         let (cpu_owners, socket_owners) = self.sharing.settle(&mut self.jobs, now);
-        self.cpus.assign(cpu_owners) | self.sockets.assign(socket_owners)
+        self.cpus.assign(cpu_owners)
+            | self.cpus.assign_exact(self.sharing.exact_owners(&self.jobs))
+            | self.sockets.assign(socket_owners)
     }
 
     /// Moves each ending job that `is_settled` to the ended runs, after which it is charged no
@@ -181,7 +183,8 @@ impl Accounts {
         out: &mut Values,
     ) {
         self.charge(input, exact);
-        let by_cpuset = self.jobs.values().any(|job| !job.info.is_exact || input.is_of_sockets);
+        let is_for_all = input.is_of_sockets || self.cpus.is_left_out(input);
+        let by_cpuset = self.jobs.values().any(|job| is_for_all || !job.info.is_exact);
         let shares = if by_cpuset { self.charge_cpus(input, fetch) } else { Shares::default() };
         // A job's time counter is served only while the config has its event. If it outlasted the
         // count, a replay would interpolate the count across the gap but not the time, and their

@@ -3,7 +3,7 @@
 //! Each step between two readings goes to whoever owned the device at the first of them. So a
 //! reading at each change of owner is all that is needed, however seldom clients fetch.
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::inputs::{Input, InputKind};
 use crate::metric::{MetricId, Value};
@@ -38,6 +38,10 @@ pub struct JobShare {
 #[derive(Default)]
 pub struct Attribution {
     owners: Owners,
+    /// The devices of jobs that have counters of their own. Such a job is charged only with the
+    /// inputs whose sources are `left_out` of those counters.
+    exact_owners: Owners,
+    left_out: FxHashSet<MetricId>,
     last_readings: FxHashMap<MetricId, LastReadings>,
 }
 
@@ -47,10 +51,30 @@ impl Attribution {
         std::mem::replace(&mut self.owners, owners) != self.owners
     }
 
+    /// As [`Self::assign`], for the jobs that have counters of their own.
+    pub fn assign_exact(&mut self, owners: Owners) -> bool {
+        std::mem::replace(&mut self.exact_owners, owners) != self.exact_owners
+    }
+
+    /// Sets what jobs' own counters lack, and says whether that changes. If so, every input must be
+    /// read.
+    pub fn set_left_out(&mut self, sources: &FxHashSet<MetricId>) -> bool {
+        let has_changed = self.left_out != *sources;
+        if has_changed {
+            self.left_out.clone_from(sources);
+        }
+        has_changed
+    }
+
+    pub fn is_left_out(&self, input: &Input) -> bool {
+        self.left_out.contains(&input.source)
+    }
+
     /// Forgets the jobs that are not kept. Call it when jobs have gone, since a later job may get
     /// the same id.
     pub fn retain_jobs(&mut self, is_kept: impl Fn(JobId) -> bool) {
         self.owners.retain(|_, job| is_kept(*job));
+        self.exact_owners.retain(|_, job| is_kept(*job));
         for last in self.last_readings.values_mut().flat_map(|last| last.by_device.values_mut()) {
             last.owner = last.owner.filter(|&job| is_kept(job));
         }
@@ -65,6 +89,8 @@ impl Attribution {
             was_read: bool,
             has_lost: bool,
         }
+        let exact_owners = self.is_left_out(input).then_some(&self.exact_owners);
+        let owner_of = |device| self.owners.get(&device).or_else(|| exact_owners?.get(&device));
         let last_readings = self.last_readings.entry(input.source).or_default();
         last_readings.readings_with_values =
             (last_readings.readings_with_values + u8::from(!values.is_empty())).min(2);
@@ -81,7 +107,7 @@ impl Attribution {
                 sum.growth = sum.growth.saturating_add(reading.saturating_sub(before));
                 sum.steps += 1;
             }
-            let owner = self.owners.get(&device).copied();
+            let owner = owner_of(device).copied();
             if let Some(job) = owner {
                 sums.entry(job).or_default().was_read = true;
             }
@@ -89,7 +115,7 @@ impl Attribution {
         }
         for (device, last) in missing {
             if last.is_fresh
-                && let Some(&job) = self.owners.get(&device)
+                && let Some(&job) = owner_of(device)
             {
                 sums.entry(job).or_default().has_lost = true;
             }
@@ -110,16 +136,19 @@ impl Attribution {
         for (device, last) in
             self.last_readings.values_mut().flat_map(|last_readings| &mut last_readings.by_device)
         {
-            last.owner = last.owner.filter(|job| self.owners.get(device) == Some(job));
+            let owner = self.owners.get(device).or(self.exact_owners.get(device));
+            last.owner = last.owner.filter(|job| owner == Some(job));
         }
     }
 
     /// Whether some job's charge cannot begin until the input is read again.
     pub fn is_behind(&self, input: &Input) -> bool {
+        let exact_owners = self.is_left_out(input).then_some(&self.exact_owners);
+        let mut owners = self.owners.iter().chain(exact_owners.into_iter().flatten());
         let Some(last_readings) = self.last_readings.get(&input.source) else {
-            return !self.owners.is_empty();
+            return owners.next().is_some();
         };
-        self.owners.iter().any(|(device, &job)| match last_readings.by_device.get(device) {
+        owners.any(|(device, &job)| match last_readings.by_device.get(device) {
             Some(last) => last.owner != Some(job),
             None => last_readings.readings_with_values < 2,
         })

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::attribution::JobShare;
 use super::inputs::{Input, InputKind};
@@ -48,6 +48,11 @@ impl ExactCounters {
             last_readings: FxHashMap::default(),
             permit: None,
         }
+    }
+
+    /// The metrics of the node that these counters have no room to count.
+    pub fn left_out(&self) -> &FxHashSet<MetricId> {
+        &self.counters.left_out
     }
 
     /// Runs the counters if and only if the gate is open.

@@ -31,12 +31,20 @@ pub struct ExactSlots {
     /// The jobs that are charged by cpuset, and why. They are not tried again when there is room,
     /// so that their totals do not mix the two ways of counting.
     pub refusals: BTreeMap<JobId, String>,
+    /// What the counters that were opened last have no room for.
+    shortfall: Option<String>,
 }
 
 impl ExactSlots {
     pub fn forget(&mut self, id: JobId) {
         self.slots.remove(&id);
         self.refusals.remove(&id);
+    }
+
+    /// Says what the exact jobs are charged by cpuset, if anything.
+    pub fn remark(&self) -> Option<String> {
+        let shortfall = self.shortfall.as_ref().filter(|_| !self.slots.is_empty())?;
+        Some(format!("{shortfall}: an exact job has those by cpuset, while it shares no CPU"))
     }
 
     /// Gives each new job a slot or a refusal, and notes it in the job's info.
@@ -95,6 +103,7 @@ impl ExactSlots {
                 let (plan, cpus, cgroup_appeared) =
                     (plan.clone(), cpus.clone(), job.cgroup_appeared);
                 self.slots.insert(id, Some(OpenedFor { plan, cpus, cgroup_appeared }));
+                self.shortfall = counters.shortfall.take();
                 return Some(ExactCounters::new(counters));
             }
             Err(_) if job.has_changed_directories() => {}

@@ -300,10 +300,7 @@ impl Accounting {
         }
         drop(accounts);
         if needs_reading {
-            self.perf.expire_readings();
-            self.for_each_cpu_input(&mut exclusion, |accounts, input, fetch| {
-                _ = accounts.charge_cpus(input, fetch)
-            });
+            self.read_at_change_of_owner(&mut exclusion);
         }
         self.accounts.lock().finish(|job| !job.gpus.has_held_any());
         drop(exclusion);
@@ -312,9 +309,19 @@ impl Accounting {
         }
     }
 
+    fn read_at_change_of_owner(&self, exclusion: &mut MutexGuard<()>) {
+        self.perf.expire_readings();
+        self.for_each_cpu_input(exclusion, |accounts, input, fetch| {
+            _ = accounts.charge_cpus(input, fetch)
+        });
+    }
+
     /// Replaces a job's own counters with some that have never been on.
     pub fn set_exact(&self, id: JobId, mut counters: ExactCounters) {
-        let exclusion = between_fetches();
+        let mut exclusion = between_fetches();
+        if self.accounts.lock().cpus.set_left_out(counters.left_out()) {
+            self.read_at_change_of_owner(&mut exclusion);
+        }
         let mut earlier = self.exact.lock().remove(&id);
         drop(exclusion);
         if let Some(earlier) = &mut earlier {

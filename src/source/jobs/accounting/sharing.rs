@@ -65,10 +65,20 @@ impl Sharing {
             self.without_own_cpus.remove(name);
             self.without_own_cpus.extend(job.lacks_own_cpus().then(|| name.clone()));
         }
-        let owners = |claims: &Claims, is_charged: fn(&Job) -> bool| {
-            claims.unshared().filter(|(_, id)| jobs.get(id).is_some_and(is_charged)).collect()
-        };
         let has_own_sockets = |job: &Job| job.own_sockets() > 0;
-        (owners(&self.cpus, Job::is_charged_by_cpuset), owners(&self.sockets, has_own_sockets))
+        let cpu_owners = owners(&self.cpus, jobs, Job::is_charged_by_cpuset);
+        (cpu_owners, owners(&self.sockets, jobs, has_own_sockets))
     }
+
+    /// The exact jobs to be charged with CPUs, for what their own counters lack. One that shares
+    /// any CPU gets none, since a part would pass for the whole job's beside its exact counts.
+    pub fn exact_owners(&self, jobs: &BTreeMap<JobId, Job>) -> Owners {
+        owners(&self.cpus, jobs, |job| {
+            job.info.is_exact && job.info.are_cpus_granted && job.cpu_sharing.devices == 0
+        })
+    }
+}
+
+fn owners(claims: &Claims, jobs: &BTreeMap<JobId, Job>, is_charged: fn(&Job) -> bool) -> Owners {
+    claims.unshared().filter(|(_, id)| jobs.get(id).is_some_and(is_charged)).collect()
 }
