@@ -19,7 +19,9 @@ pub const FINALS: &[MetricId] = &[
     ENERGY_PACKAGE, ENERGY_DRAM, SOCKET_SHARED_TIME,
     NAME, ACCOUNT, PARTITION, CLUSTER_NAME, ARRAY_ID, HET_ID, SLUID, NODES, RESTARTS,
     ALLOCATION_START, BOOT, SUSPENDED_TIME, CPU_GRANTED, CPU_CORES, GPU_GRANTED, GPU_MIG,
-    BATCH_STEP,
+    BATCH_STEP, RESIDENT_PEAK, OOM_KILLS, CPU_WAIT, IO_WAIT, MEMORY_WAIT, SCALAR_FLOPS,
+    TOPDOWN_ENABLED, SLOTS, RETIRING, BAD_SPECULATION, FRONTEND_BOUND, BACKEND_BOUND, MEMORY_BOUND,
+    FETCH_LATENCY, BRANCH_MISPREDICTS, HEAVY_OPERATIONS,
 ];
 
 const CLUSTER: u32 = 4;
@@ -222,6 +224,41 @@ metrics! {
     "Number of physical cores on which the job's granted CPUs lie",
     "Fewer than hwperf.job.cpu.granted if the job has several threads of a core. No value on a \
      node with SMT unless it is known which CPUs the job was granted.";
+    SCALAR_FLOPS = (4, 35) "cpu.scalar_flops" [JOBS] U64 Counter Unit::COUNT,
+    "Floating-point operations of scalar instructions charged to the job",
+    "The job's part of hwperf.cpu.scalar_flops, since it appeared. The rest of \
+     hwperf.job.cpu.flops was done by vector instructions.";
+
+    TOPDOWN_ENABLED = (4, 110) "cpu.topdown.enabled" [JOBS] U64 Counter Unit::NANOSECONDS,
+    "Time for which the job's pipeline slots have been measured",
+    "As hwperf.job.cpu.enabled, for the topdown preset alone.";
+    SLOTS = (4, 111) "cpu.topdown.slots" [JOBS] U64 Counter Unit::COUNT,
+    "Pipeline slots charged to the job",
+    "The job's part of hwperf.cpu.topdown.slots, since it appeared.";
+    RETIRING = (4, 112) "cpu.topdown.retiring" [JOBS] U64 Counter Unit::COUNT,
+    "The job's pipeline slots that did useful work",
+    "The job's part of hwperf.cpu.topdown.retiring, since it appeared.";
+    BAD_SPECULATION = (4, 113) "cpu.topdown.bad_speculation" [JOBS] U64 Counter Unit::COUNT,
+    "The job's pipeline slots wasted on wrong guesses",
+    "The job's part of hwperf.cpu.topdown.bad_speculation, since it appeared.";
+    FRONTEND_BOUND = (4, 114) "cpu.topdown.frontend_bound" [JOBS] U64 Counter Unit::COUNT,
+    "The job's pipeline slots left empty by the front end",
+    "The job's part of hwperf.cpu.topdown.frontend_bound, since it appeared.";
+    BACKEND_BOUND = (4, 115) "cpu.topdown.backend_bound" [JOBS] U64 Counter Unit::COUNT,
+    "The job's pipeline slots stalled by the back end",
+    "The job's part of hwperf.cpu.topdown.backend_bound, since it appeared.";
+    MEMORY_BOUND = (4, 116) "cpu.topdown.memory_bound" [JOBS] U64 Counter Unit::COUNT,
+    "The job's pipeline slots stalled by caches and memory",
+    "The job's part of hwperf.cpu.topdown.memory_bound, since it appeared.";
+    FETCH_LATENCY = (4, 117) "cpu.topdown.fetch_latency" [JOBS] U64 Counter Unit::COUNT,
+    "The job's pipeline slots left empty while instructions were awaited",
+    "The job's part of hwperf.cpu.topdown.fetch_latency, since it appeared.";
+    BRANCH_MISPREDICTS = (4, 118) "cpu.topdown.branch_mispredicts" [JOBS] U64 Counter Unit::COUNT,
+    "The job's pipeline slots wasted on mispredicted branches",
+    "The job's part of hwperf.cpu.topdown.branch_mispredicts, since it appeared.";
+    HEAVY_OPERATIONS = (4, 119) "cpu.topdown.heavy_operations" [JOBS] U64 Counter Unit::COUNT,
+    "The job's pipeline slots that retired instructions of several operations",
+    "The job's part of hwperf.cpu.topdown.heavy_operations, since it appeared.";
 
     GPU_LIST = (4, 40) "gpu.list" [JOBS] String Instant Unit::NONE,
     "GPUs that the job holds",
@@ -283,6 +320,32 @@ metrics! {
     MEMORY_LIMIT = (4, 62) "memory.limit" [JOBS] U64 Instant Unit::BYTES,
     "Memory that the job may use",
     "The hard limit of its own cgroup. No value if it has none.";
+    RESIDENT = (4, 63) "memory.resident" [JOBS] U64 Instant Unit::BYTES,
+    "Anonymous and shared memory that the job holds",
+    "The part of hwperf.job.memory.used that the kernel cannot free by dropping cached files. \
+     Files in tmpfs count as shared memory.";
+    RESIDENT_PEAK = (4, 64) "memory.resident_peak" [JOBS] U64 Instant Unit::BYTES,
+    "Most anonymous and shared memory that the job has been seen to hold",
+    "The largest sample of hwperf.job.memory.resident since hwperf.job.appeared. The kernel keeps \
+     no such peak, so a brief one may fall between samples. One is taken at each fetch, and \
+     whenever the job's CPU time has grown by a fiftieth. No value until one is above 0.";
+    OOM_KILLS = (4, 65) "memory.oom_kills" [JOBS] U64 Counter Unit::COUNT,
+    "The job's processes that the kernel has killed for lack of memory",
+    "At the job's limit or the node's. Cgroup v1 forgets a kill with the step in which it \
+     happened, so there it lacks those of a step that was removed before it could be read.";
+
+    CPU_WAIT = (4, 100) "wait.cpu" [JOBS] U64 Counter Unit::NANOSECONDS,
+    "Time in which some task of the job was waiting for a CPU",
+    "The total of \"some\" in its cgroup's cpu.pressure, which grows no faster than elapsed time. \
+     No value without cgroup v2, or if the kernel keeps no pressure stall information.";
+    IO_WAIT = (4, 101) "wait.io" [JOBS] U64 Counter Unit::NANOSECONDS,
+    "Time in which some task of the job was waiting for I/O",
+    "As hwperf.job.wait.cpu, from io.pressure. A network file system may let a task wait in ways \
+     that the kernel does not count.";
+    MEMORY_WAIT = (4, 102) "wait.memory" [JOBS] U64 Counter Unit::NANOSECONDS,
+    "Time in which some task of the job was waiting for memory",
+    "As hwperf.job.wait.cpu, from memory.pressure: the time spent on reclaiming memory, and on \
+     reading back what had lately been evicted or swapped out.";
 
     SOCKETS = (4, 70) "uncore.sockets" [JOBS] U32 Instant Unit::COUNT,
     "Number of sockets that the job has to itself",

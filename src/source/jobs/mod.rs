@@ -1,7 +1,7 @@
 //! Batch jobs, charged with what the other sources count.
 //!
 //! The `worker` finds jobs (`discovery`) and enters them in the `accounting`, which a fetch reads.
-//! `usage` reads their CPU time and memory, and `restart` takes their totals to the next agent.
+//! `usage` reads their CPU time, memory and waits, and `restart` takes their totals to the next agent.
 
 mod accounting;
 mod check;

@@ -15,6 +15,7 @@ use super::discovery::job::TrackedJob;
 use super::discovery::job::task::TaskFacts;
 use super::discovery::scan::CgroupDir;
 use super::state_file::StateFile;
+use super::usage::metered::CgroupHistory;
 use super::usage::total::UsageTotal;
 use crate::os::clock;
 
@@ -53,6 +54,8 @@ pub struct SavedJob {
     cgroup: Option<CgroupDir>,
     uid: Option<u32>,
     task: Option<TaskFacts>,
+    #[serde(default)]
+    history: CgroupHistory,
     progress: Progress,
     /// The job's final totals, in case it ends before the next agent starts.
     if_gone: Arc<EndedRun>,
@@ -65,6 +68,8 @@ pub struct Restart {
     /// The jobs that the last agent left and that have not been found yet.
     running: Vec<SavedJob>,
     steps: BTreeMap<u32, Box<SavedSteps>>,
+    /// By run, what the last agent saw of the cgroups of the jobs that have just been found.
+    histories: BTreeMap<u32, CgroupHistory>,
     retry_at: Option<Instant>,
 }
 
@@ -87,7 +92,7 @@ impl Restart {
         if !running.is_empty() && !file.as_mut().is_some_and(|f| f.append(&[Entry::Resumed])) {
             running.clear();
         }
-        Self { file, boot, running, steps, retry_at: None }
+        Self { file, boot, running, steps, histories: BTreeMap::new(), retry_at: None }
     }
 
     /// Gives a job what the last agent knew of it, and returns its totals.
@@ -97,7 +102,14 @@ impl Restart {
         job.info.uid = job.info.uid.or(saved.uid);
         job.task = saved.task;
         job.combine_facts();
+        if saved.cgroup.is_some_and(|cgroup| !cgroup.is_gone()) {
+            self.histories.insert(saved.run, saved.history);
+        }
         Some(saved.progress)
+    }
+
+    pub fn take_history(&mut self, job: &TrackedJob) -> Option<CgroupHistory> {
+        self.histories.remove(&job.info.run)
     }
 
     /// Ends the jobs that the last agent left, and that a whole scan has not found.
@@ -175,7 +187,7 @@ impl Restart {
         accounting: &Accounting,
     ) {
         let mut entries = Vec::new();
-        for StoppedJob { job, earlier, present, progress, if_gone } in jobs {
+        for StoppedJob { job, earlier, present, history, progress, if_gone } in jobs {
             if job.record.is_some() {
                 entries.push(Entry::Steps(self.steps_of(job, earlier, present)));
             }
@@ -185,6 +197,7 @@ impl Restart {
                 cgroup: job.cgroups.directories.first().cloned(),
                 uid: job.info.uid,
                 task: job.task.clone(),
+                history,
                 progress,
                 if_gone,
             })));
@@ -222,6 +235,7 @@ pub struct StoppedJob<'a> {
     /// What it has used in its earlier cgroups, and in its present one.
     pub earlier: UsageTotal,
     pub present: Option<UsageTotal>,
+    pub history: CgroupHistory,
     pub progress: Progress,
     pub if_gone: Arc<EndedRun>,
 }

@@ -242,6 +242,7 @@ impl JobsWorker {
         let waker = self.inbox.waker();
         for id in std::mem::take(&mut self.inspected) {
             let Some(job) = self.finder.tracker.entries.get(&id) else { continue };
+            let history = self.restart.take_history(job);
             let earlier = || {
                 // Where the scheduler makes no cgroups, a job without one may be busy.
                 let is_idle = self.finder.has_found_scheduler && !job.has_cgroup();
@@ -251,7 +252,7 @@ impl JobsWorker {
                     false => total,
                 }
             };
-            if let Some(total) = self.links.meter.follow(id, job, earlier, &waker) {
+            if let Some(total) = self.links.meter.follow(id, job, earlier, history, &waker) {
                 self.restart.save_steps(job, total);
             }
         }
@@ -299,11 +300,12 @@ impl JobsWorker {
         self.restart.save_ended(accounting, Instant::now());
         let jobs = &self.finder.tracker.entries;
         let stopped = jobs.iter().filter_map(|(&id, job)| {
-            let (earlier, present) = meter.read_and_take(id);
+            let history = meter.read_history(id);
+            let (earlier, present) = meter.take(id);
             let mut usage = earlier;
             present.inspect(|present| usage.add(present));
             let (progress, if_gone) = accounting.progress_of(id, usage)?;
-            Some(StoppedJob { job, earlier, present, progress, if_gone })
+            Some(StoppedJob { job, earlier, present, history, progress, if_gone })
         });
         self.restart.save_running(stopped, accounting);
         accounting.change_jobs(jobs.keys().copied().map(JobChange::Forgotten).collect(), changed);

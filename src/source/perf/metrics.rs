@@ -20,22 +20,6 @@ pub const EVENT_INDOM: Indom = Indom(4);
 const CPU_CLUSTER: u32 = 2;
 const UNCORE_CLUSTER: u32 = 3;
 
-// The metrics that other sources read.
-pub const CPU_ENABLED: MetricId = MetricId::new(CPU_CLUSTER, 0);
-pub const CYCLES: MetricId = MetricId::new(CPU_CLUSTER, 2);
-pub const INSTRUCTIONS: MetricId = MetricId::new(CPU_CLUSTER, 3);
-pub const REF_CYCLES: MetricId = MetricId::new(CPU_CLUSTER, 4);
-pub const FLOPS: MetricId = MetricId::new(CPU_CLUSTER, 5);
-pub const IPC_ENABLED: MetricId = MetricId::new(CPU_CLUSTER, 16);
-pub const FLOPS_ENABLED: MetricId = MetricId::new(CPU_CLUSTER, 17);
-pub const MEMORY_READ: MetricId = MetricId::new(UNCORE_CLUSTER, 2);
-pub const MEMORY_WRITE: MetricId = MetricId::new(UNCORE_CLUSTER, 3);
-pub const MEMORY_TOTAL: MetricId = MetricId::new(UNCORE_CLUSTER, 4);
-pub const ENERGY_ENABLED: MetricId = MetricId::new(UNCORE_CLUSTER, 5);
-pub const ENERGY_PACKAGE: MetricId = MetricId::new(UNCORE_CLUSTER, 6);
-pub const ENERGY_DRAM: MetricId = MetricId::new(UNCORE_CLUSTER, 7);
-pub const MEMORY_ENABLED: MetricId = MetricId::new(UNCORE_CLUSTER, 8);
-
 metrics! {
     pub fn of_config() under "hwperf.config.";
 
@@ -271,37 +255,5 @@ pub fn labelled(id: u32, place: Place, plan: &Plan) -> Instance {
                 _ => instance,
             }
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_exported_ids_are_those_of_the_table() {
-        let name = |id| fixed().find(|(metric, ..)| metric.id == id).unwrap().0.name.to_string();
-        assert_eq!(
-            [CPU_ENABLED, CYCLES, INSTRUCTIONS, REF_CYCLES, FLOPS, IPC_ENABLED, FLOPS_ENABLED]
-                .map(name),
-            [
-                "enabled",
-                "cycles",
-                "instructions",
-                "ref_cycles",
-                "flops",
-                "ipc_enabled",
-                "flops_enabled"
-            ]
-            .map(|end| format!("hwperf.cpu.{end}"))
-        );
-        assert_eq!(
-            [MEMORY_READ, MEMORY_WRITE, MEMORY_TOTAL, MEMORY_ENABLED].map(name),
-            ["read", "write", "total", "enabled"].map(|end| format!("hwperf.uncore.memory.{end}"))
-        );
-        assert_eq!(
-            [ENERGY_PACKAGE, ENERGY_DRAM, ENERGY_ENABLED].map(name),
-            ["package", "dram", "enabled"].map(|end| format!("hwperf.uncore.energy.{end}"))
-        );
     }
 }

@@ -39,10 +39,6 @@ pub use cgroup::{CgroupCounters, CgroupPlan};
 pub use check::check;
 pub use list::list;
 use live::Live;
-pub use metrics::{
-    CPU_ENABLED, CYCLES, ENERGY_DRAM, ENERGY_ENABLED, ENERGY_PACKAGE, FLOPS, FLOPS_ENABLED,
-    INSTRUCTIONS, IPC_ENABLED, MEMORY_ENABLED, MEMORY_READ, MEMORY_TOTAL, MEMORY_WRITE, REF_CYCLES,
-};
 pub use perfevent::Settings as PerfeventSettings;
 pub use settings::Settings;
 use upkeep::PerfUpkeep;

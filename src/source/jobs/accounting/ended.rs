@@ -17,7 +17,7 @@ use crate::source::jobs::usage::total::UsageTotal;
 const MAX_RUNS: usize = 4096;
 /// The most values that are kept over all runs. Each run has one for every event, so the number of
 /// runs alone does not bound the memory.
-const MAX_VALUES: usize = 330_000;
+const MAX_VALUES: usize = 400_000;
 
 /// What the worker knows of a job's end.
 #[derive(Clone, Copy, Default)]

@@ -50,32 +50,45 @@ impl Input {
         Self { time: Some(time), ..Self::new(source, target, InputKind::Count) }
     }
 
-    const fn of_sockets(self) -> Self {
-        Self { is_of_sockets: true, ..self }
-    }
-
     const fn in_microseconds(self) -> Self {
         Self { divisor: 1000, ..self }
     }
 }
 
+/// The time counter of each preset that jobs are charged with, and the counts that it covers.
 #[rustfmt::skip]
-const FIXED_CPU_INPUTS: [Input; 14] = [
-    Input::elapsed(perf::CPU_ENABLED, metrics::CPU_ENABLED),
-    Input::elapsed(perf::IPC_ENABLED, metrics::IPC_ENABLED),
-    Input::count(perf::CYCLES, metrics::CYCLES, metrics::IPC_ENABLED),
-    Input::count(perf::INSTRUCTIONS, metrics::INSTRUCTIONS, metrics::IPC_ENABLED),
-    Input::count(perf::REF_CYCLES, metrics::REF_CYCLES, metrics::IPC_ENABLED),
-    Input::elapsed(perf::FLOPS_ENABLED, metrics::FLOPS_ENABLED),
-    Input::count(perf::FLOPS, metrics::FLOPS, metrics::FLOPS_ENABLED),
-    Input::elapsed(perf::MEMORY_ENABLED, metrics::TRAFFIC_ENABLED).of_sockets(),
-    Input::count(perf::MEMORY_READ, metrics::TRAFFIC_READ, metrics::TRAFFIC_ENABLED).of_sockets(),
-    Input::count(perf::MEMORY_WRITE, metrics::TRAFFIC_WRITE, metrics::TRAFFIC_ENABLED).of_sockets(),
-    Input::count(perf::MEMORY_TOTAL, metrics::TRAFFIC_TOTAL, metrics::TRAFFIC_ENABLED).of_sockets(),
-    Input::elapsed(perf::ENERGY_ENABLED, metrics::ENERGY_ENABLED).of_sockets(),
-    Input::count(perf::ENERGY_PACKAGE, metrics::ENERGY_PACKAGE, metrics::ENERGY_ENABLED).of_sockets(),
-    Input::count(perf::ENERGY_DRAM, metrics::ENERGY_DRAM, metrics::ENERGY_ENABLED).of_sockets(),
-];
+const PRESETS: [(MetricId, &[MetricId]); 6] = {
+    use metrics::*;
+    [
+        (CPU_ENABLED, &[]),
+        (IPC_ENABLED, &[CYCLES, INSTRUCTIONS, REF_CYCLES]),
+        (FLOPS_ENABLED, &[FLOPS, SCALAR_FLOPS]),
+        (TOPDOWN_ENABLED, &[
+            SLOTS, RETIRING, BAD_SPECULATION, FRONTEND_BOUND, BACKEND_BOUND, MEMORY_BOUND,
+            FETCH_LATENCY, BRANCH_MISPREDICTS, HEAVY_OPERATIONS,
+        ]),
+        (TRAFFIC_ENABLED, &[TRAFFIC_READ, TRAFFIC_WRITE, TRAFFIC_TOTAL]),
+        (ENERGY_ENABLED, &[ENERGY_PACKAGE, ENERGY_DRAM]),
+    ]
+};
+
+/// The inputs of [`PRESETS`]. `hwperf.job.NAME` is made from `hwperf.NAME`.
+fn preset_inputs() -> Vec<Input> {
+    let (of_node, of_jobs) = (perf::fixed_metrics(), metrics::fixed_metrics());
+    let input = |target: MetricId, time: MetricId| {
+        let name = of_jobs.iter().find(|metric| metric.id == target)?.name.replacen(".job", "", 1);
+        let source = of_node.iter().find(|metric| metric.name == name)?.id;
+        let input = match target == time {
+            true => Input::elapsed(source, target),
+            false => Input::count(source, target, time),
+        };
+        Some(Input { is_of_sockets: name.starts_with("hwperf.uncore."), ..input })
+    };
+    let targets = PRESETS.iter().flat_map(|(time, counts)| {
+        [time].into_iter().chain(*counts).map(move |&target| (target, *time))
+    });
+    targets.filter_map(|(target, time)| input(target, time)).collect()
+}
 
 pub const GPU_INPUTS: [Input; 3] = [
     Input::new(gpu::ENABLED, metrics::GPU_ENABLED, InputKind::DeviceTime).in_microseconds(),
@@ -103,7 +116,7 @@ pub fn of_cpus(events: &[Metric], ids: &IdMap) -> CpuInputs {
         leaves.iter().filter_map(input).collect::<Vec<_>>()
     };
     let of_events = leaves.chunk_by(|a, b| a.event == b.event).flat_map(of_event);
-    FIXED_CPU_INPUTS.into_iter().chain(of_events).map(|input| (input.target, input)).collect()
+    preset_inputs().into_iter().chain(of_events).map(|input| (input.target, input)).collect()
 }
 
 struct EventLeaf<'a> {
@@ -165,7 +178,7 @@ mod tests {
             [perf::fixed_metrics(), crate::source::gpu::fixed_metrics(), metrics::fixed_metrics()]
                 .concat();
         let unit = |id| all.iter().find(|metric| metric.id == id).unwrap().unit;
-        for input in FIXED_CPU_INPUTS.into_iter().chain(GPU_INPUTS) {
+        for input in preset_inputs().into_iter().chain(GPU_INPUTS) {
             let units = (unit(input.source), unit(input.target));
             match input.divisor {
                 1 => assert_eq!(units.0, units.1),

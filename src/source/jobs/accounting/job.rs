@@ -247,8 +247,18 @@ pub fn labelled(instance: Instance, id: &str, uid: Option<u32>, user: Option<&st
     instance
 }
 
-pub const USAGE_METRICS: [MetricId; 4] =
-    [metrics::CPU_TIME, metrics::MEMORY, metrics::MEMORY_PEAK, metrics::MEMORY_LIMIT];
+pub const USAGE_METRICS: [MetricId; 10] = [
+    metrics::CPU_TIME,
+    metrics::MEMORY,
+    metrics::MEMORY_PEAK,
+    metrics::MEMORY_LIMIT,
+    metrics::RESIDENT,
+    metrics::RESIDENT_PEAK,
+    metrics::OOM_KILLS,
+    metrics::CPU_WAIT,
+    metrics::IO_WAIT,
+    metrics::MEMORY_WAIT,
+];
 
 pub fn describe_usage(usage: &CgroupUsage, id: MetricId) -> Option<Value> {
     match id {
@@ -256,6 +266,12 @@ pub fn describe_usage(usage: &CgroupUsage, id: MetricId) -> Option<Value> {
         metrics::MEMORY => usage.memory.map(Value::from),
         metrics::MEMORY_PEAK => usage.memory_peak.map(Value::from),
         metrics::MEMORY_LIMIT => usage.memory_limit.map(Value::from),
+        metrics::RESIDENT => usage.resident.map(Value::from),
+        metrics::RESIDENT_PEAK => usage.resident_peak.map(Value::from),
+        metrics::OOM_KILLS => usage.oom_kills.map(Value::from),
+        metrics::CPU_WAIT => usage.waits.cpu.map(nanoseconds),
+        metrics::IO_WAIT => usage.waits.io.map(nanoseconds),
+        metrics::MEMORY_WAIT => usage.waits.memory.map(nanoseconds),
         _ => None,
     }
 }

@@ -22,19 +22,20 @@ pub fn in_hierarchy(directory: &Path, hierarchy: &str, sysroot: &Sysroot) -> Opt
     Some(sysroot.confine(&mounts.join(hierarchy).join(within)))
 }
 
+/// A directory with two links has no subdirectory. Checking that saves listing its many files.
+pub fn is_leaf(directory: &Path) -> bool {
+    fs::metadata(directory).is_ok_and(|metadata| metadata.nlink() == 2)
+}
+
 /// The cgroups directly below one.
 pub fn children(directory: &Path) -> impl Iterator<Item = PathBuf> + use<> {
-    // A directory with two links has no subdirectory. Checking that saves listing its many files.
-    let is_leaf = fs::metadata(directory).is_ok_and(|metadata| metadata.nlink() == 2);
-    let entries = (!is_leaf).then(|| fs::read_dir(directory).ok()).flatten();
+    let entries = (!is_leaf(directory)).then(|| fs::read_dir(directory).ok()).flatten();
     let entries = entries.into_iter().flatten().flatten();
     entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())).map(|e| e.path())
 }
 
-/// Each process in the job, with the cgroup that holds it. Nothing is read until it is needed.
-pub fn processes(job: &JobCgroups) -> impl Iterator<Item = (u32, PathBuf)> {
-    let mut pending: Vec<_> =
-        job.directories.iter().map(|directory| directory.path.clone()).collect();
+/// These cgroups and all below them. No directory is listed until it is needed.
+pub fn with_descendants(mut pending: Vec<PathBuf>) -> impl Iterator<Item = PathBuf> {
     let mut unlisted: Option<PathBuf> = None;
     let directories = std::iter::from_fn(move || {
         let room = MAX_DESCENDANTS.saturating_sub(pending.len());
@@ -42,7 +43,13 @@ pub fn processes(job: &JobCgroups) -> impl Iterator<Item = (u32, PathBuf)> {
         unlisted = pending.pop();
         unlisted.clone()
     });
-    directories.take(MAX_DESCENDANTS).flat_map(|directory| {
+    directories.take(MAX_DESCENDANTS)
+}
+
+/// Each process in the job, with the cgroup that holds it. Nothing is read until it is needed.
+pub fn processes(job: &JobCgroups) -> impl Iterator<Item = (u32, PathBuf)> {
+    let tops = job.directories.iter().map(|directory| directory.path.clone());
+    with_descendants(tops.collect()).flat_map(|directory| {
         let text = read_file(&directory.join("cgroup.procs")).unwrap_or_default();
         let pids: Vec<u32> = text.lines().filter_map(|line| line.parse().ok()).collect();
         pids.into_iter().map(move |pid| (pid, directory.clone()))

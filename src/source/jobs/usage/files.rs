@@ -1,4 +1,4 @@
-//! A cgroup's CPU time and memory, under cgroup v1 or v2.
+//! A cgroup's CPU time, memory and waits, under cgroup v1 or v2.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -24,20 +24,61 @@ pub struct CgroupUsage {
     pub memory_peak: Option<u64>,
     /// The cgroup's own limit, in bytes.
     pub memory_limit: Option<u64>,
+    /// The anonymous and shared memory in use, in bytes.
+    pub resident: Option<u64>,
+    /// The largest reading of `resident`.
+    pub resident_peak: Option<u64>,
+    pub oom_kills: Option<u64>,
+    pub waits: Waits,
+}
+
+/// For how long some task has waited for each resource.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Waits {
+    pub cpu: Option<Duration>,
+    pub io: Option<Duration>,
+    pub memory: Option<Duration>,
+}
+
+impl Waits {
+    pub fn combine(
+        self,
+        other: Self,
+        each: impl Fn(Option<Duration>, Option<Duration>) -> Option<Duration>,
+    ) -> Self {
+        Self {
+            cpu: each(self.cpu, other.cpu),
+            io: each(self.io, other.io),
+            memory: each(self.memory, other.memory),
+        }
+    }
 }
 
 struct MemoryFiles {
     used: &'static str,
     peak: &'static str,
     limit: &'static str,
+    /// The keys of `memory.stat` for the anonymous and the shared memory of the whole subtree.
+    resident: [&'static str; 2],
+    /// The file that counts the OOM kills of the whole subtree, if there is one.
+    events: Option<&'static str>,
 }
 
 const MEMORY_FILES: [MemoryFiles; 2] = [
-    MemoryFiles { used: "memory.current", peak: "memory.peak", limit: "memory.max" },
+    MemoryFiles {
+        used: "memory.current",
+        peak: "memory.peak",
+        limit: "memory.max",
+        resident: ["anon", "shmem"],
+        events: Some("memory.events"),
+    },
     MemoryFiles {
         used: "memory.usage_in_bytes",
         peak: "memory.max_usage_in_bytes",
         limit: "memory.limit_in_bytes",
+        resident: ["total_rss", "total_shmem"],
+        events: None,
     },
 ];
 
@@ -46,6 +87,20 @@ const MEMORY_FILES: [MemoryFiles; 2] = [
 pub struct UsageFiles {
     cpu: Option<PathBuf>,
     memory: Option<(PathBuf, &'static MemoryFiles)>,
+    /// The directory that has the pressure files.
+    pressure: Option<PathBuf>,
+}
+
+/// The number on the line `KEY NUMBER`.
+pub fn keyed_number(text: &str, key: &str) -> Option<u64> {
+    text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(' '))?.trim().parse().ok()
+}
+
+fn wait(file: &Path) -> Option<Duration> {
+    let text = read_file(file).ok()?;
+    let line = text.lines().find(|line| line.starts_with("some "))?;
+    let total = line.split(' ').find_map(|word| word.strip_prefix("total="))?;
+    total.parse().ok().map(Duration::from_micros)
 }
 
 fn number(file: &Path) -> Option<u64> {
@@ -56,9 +111,7 @@ fn cpu_time(file: &Path) -> Option<Duration> {
     if file.ends_with("cpuacct.usage") {
         return number(file).map(Duration::from_nanos);
     }
-    let text = read_file(file).ok()?;
-    let line = text.lines().find_map(|line| line.strip_prefix("usage_usec "))?;
-    line.trim().parse().ok().map(Duration::from_micros)
+    keyed_number(&read_file(file).ok()?, "usage_usec").map(Duration::from_micros)
 }
 
 impl UsageFiles {
@@ -82,21 +135,48 @@ impl UsageFiles {
                 Some((directory, files))
             })
         });
+        self.pressure = self.pressure.take().or_else(|| {
+            directories("cpuacct").find(|directory| directory.join("cpu.pressure").exists())
+        });
     }
 
-    /// Reads the files. The cgroup may be removed at any moment, so the figures that an ended job
-    /// keeps are read first.
+    /// The job's memory cgroup, if it is of v1, whose OOM kills [`Self::read`] cannot give.
+    pub fn v1_memory(&self) -> Option<&Path> {
+        let (directory, files) = self.memory.as_ref()?;
+        files.events.is_none().then_some(directory)
+    }
+
+    /// Reads all but the waits. The cgroup may be removed at any moment, so the figures that an
+    /// ended job keeps are read first.
     pub fn read(&self) -> CgroupUsage {
-        let memory = |name: fn(&MemoryFiles) -> &str| {
-            self.memory.as_ref().and_then(|(directory, files)| number(&directory.join(name(files))))
+        let cpu_time = self.cpu.as_deref().and_then(cpu_time);
+        let Some((directory, files)) = &self.memory else {
+            return CgroupUsage { cpu_time, ..CgroupUsage::default() };
+        };
+        let text = |name| read_file(&directory.join(name)).ok();
+        let resident = |stat: String| {
+            let [anonymous, shared] = files.resident.map(|key| keyed_number(&stat, key));
+            anonymous?.checked_add(shared?)
         };
         CgroupUsage {
-            cpu_time: self.cpu.as_deref().and_then(cpu_time),
-            memory_peak: memory(|files| files.peak),
+            cpu_time,
+            memory_peak: number(&directory.join(files.peak)),
+            oom_kills: files.events.and_then(|name| keyed_number(&text(name)?, "oom_kill")),
             // The limit is read before `memory`. If that can still be read, a missing limit means
             // that there is none, and not that the cgroup has gone.
-            memory_limit: memory(|files| files.limit).filter(|&limit| limit < UNLIMITED),
-            memory: memory(|files| files.used),
+            memory_limit: number(&directory.join(files.limit)).filter(|&limit| limit < UNLIMITED),
+            memory: number(&directory.join(files.used)),
+            resident: text("memory.stat").and_then(resident),
+            ..CgroupUsage::default()
+        }
+    }
+
+    pub fn read_waits(&self) -> Waits {
+        let read = |name| wait(&self.pressure.as_ref()?.join(name));
+        Waits {
+            cpu: read("cpu.pressure"),
+            io: read("io.pressure"),
+            memory: read("memory.pressure"),
         }
     }
 }
@@ -106,7 +186,11 @@ impl CgroupUsage {
     /// readings, since Linux before 5.19 records none under cgroup v2.
     pub fn update(&mut self, later: &Self) {
         self.cpu_time = later.cpu_time.or(self.cpu_time);
+        self.oom_kills = later.oom_kills.or(self.oom_kills);
+        self.waits = later.waits.combine(self.waits, Option::or);
         self.memory_peak = self.memory_peak.max(later.memory_peak).max(later.memory);
+        // A job that was read only before and after its processes ran has an unknown peak, not 0.
+        self.resident_peak = self.resident_peak.max(later.resident.filter(|&bytes| bytes > 0));
         if later.memory.is_some() {
             (self.memory, self.memory_limit) = (later.memory, later.memory_limit);
         }

@@ -8,8 +8,9 @@ use std::time::{Duration, Instant};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollTimeout};
 use parking_lot::Mutex;
 
+use super::exits::ProcessExits;
 use super::files::CgroupUsage;
-use super::metered::{MeteredCgroup, ProcessExits};
+use super::metered::{CgroupHistory, MeteredCgroup};
 use super::requests::{UsageRequests, Usages};
 use super::total::UsageTotal;
 use crate::os::rate_limit::RateLimit;
@@ -86,7 +87,8 @@ impl UsageMeter {
     }
 
     /// Reads a job, and follows it from now on. `earlier` gives what a new job has used in cgroups
-    /// that have gone. If one has just gone, the result is the new figure for that.
+    /// that have gone. If one has just gone, the result is the new figure for that. `history` is
+    /// what an earlier agent saw of its present cgroup.
     ///
     /// `on_emptied` is woken when there is something for [`Self::take_emptied`].
     pub fn follow(
@@ -94,6 +96,7 @@ impl UsageMeter {
         id: JobId,
         tracked: &TrackedJob,
         earlier: impl FnOnce() -> UsageTotal,
+        history: Option<CgroupHistory>,
         on_emptied: &Waker,
     ) -> Option<UsageTotal> {
         let exits = self.start(on_emptied);
@@ -110,6 +113,7 @@ impl UsageMeter {
         if let Some(appeared) = appeared {
             let cgroup = job.cgroup.get_or_insert_with(|| MeteredCgroup::new(appeared));
             cgroup.locate(&tracked.cgroups, &self.sysroot);
+            history.into_iter().for_each(|history| cgroup.resume(history));
         }
         jobs.read(id, exits.as_deref());
         let due = jobs.cgroup(id).and_then(MeteredCgroup::due);
@@ -136,10 +140,11 @@ impl UsageMeter {
         job.map(parts).unwrap_or_default()
     }
 
-    /// As [`Self::take`], after a last reading.
-    pub fn read_and_take(&self, id: JobId) -> (UsageTotal, Option<UsageTotal>) {
-        self.state.jobs.lock().read(id, None);
-        self.take(id)
+    /// Reads a job for the last time, and gives what the next agent has to be told of its cgroup.
+    pub fn read_history(&self, id: JobId) -> CgroupHistory {
+        let mut jobs = self.state.jobs.lock();
+        jobs.read(id, None);
+        jobs.cgroup(id).map(MeteredCgroup::history).unwrap_or_default()
     }
 
     /// Starts the thread unless it is running. If it cannot be started, the next call tries again.

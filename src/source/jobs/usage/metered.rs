@@ -2,21 +2,19 @@
 //!
 //! A cgroup's files go with it, so they are read when one of its processes ends. The scheduler may
 //! remove the cgroup first, so they are also read whenever the job's CPU time has grown by a
-//! fiftieth.
+//! fiftieth. The same readings are the samples behind the peak of its resident memory.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::sys::epoll::{Epoll, EpollEvent, EpollFlags};
-use rustix::io::Errno;
-use rustix::process::{Pid, PidfdFlags, pidfd_open};
+use serde::{Deserialize, Serialize};
 
-use super::files::{CgroupUsage, UsageFiles};
+use super::exits::{ProcessExits, WatchedProcess};
+use super::files::{CgroupUsage, UsageFiles, Waits};
+use super::oom_kills::OomKills;
 use super::total::UsageTotal;
 use crate::os::sysroot::Sysroot;
 use crate::source::jobs::claims::JobId;
-use crate::source::jobs::discovery::job::owner;
 use crate::source::jobs::discovery::scan::{CgroupDir, JobCgroups};
 
 /// How many times a busy job is read in the time that its CPU time would take to double.
@@ -26,10 +24,17 @@ const SHORTEST_INTERVAL: Duration = Duration::from_millis(20);
 const SHORTEST_IDLE_INTERVAL: Duration = Duration::from_millis(200);
 /// A job whose interval is this long gets no timed readings, since each inspection reads it too.
 const LONGEST_INTERVAL: Duration = Duration::from_secs(10);
+/// The kernel weighs each step of a wait by whole ticks, and so loses a step that is shorter than
+/// one. The pressure files are left alone for two of the longest ticks, however often clients fetch.
+const SHORTEST_WAIT_STEP: Duration = Duration::from_millis(20);
 
-pub struct ProcessExits {
-    pub epoll: Epoll,
-    pub sysroot: Sysroot,
+/// What the agent has seen of a cgroup, and a later agent cannot read from it.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct CgroupHistory {
+    memory_peak: Option<u64>,
+    resident_peak: Option<u64>,
+    oom_kills_by_cgroup: BTreeMap<u64, u64>,
 }
 
 pub struct MeteredCgroup {
@@ -43,9 +48,10 @@ pub struct MeteredCgroup {
     unread_since: Option<Instant>,
     read_at: Instant,
     interval: Duration,
-    /// A pidfd for any one of the job's processes. When that process ends, the job is read and
-    /// another is chosen.
-    process: Option<OwnedFd>,
+    waits_read_at: Option<Instant>,
+    /// When this process ends, the job is read and another is chosen.
+    process: Option<WatchedProcess>,
+    v1_oom_kills: OomKills,
 }
 
 impl MeteredCgroup {
@@ -58,13 +64,30 @@ impl MeteredCgroup {
             unread_since: Some(appeared),
             read_at: appeared,
             interval: LONGEST_INTERVAL,
+            waits_read_at: None,
             process: None,
+            v1_oom_kills: OomKills::default(),
         }
     }
 
     pub fn locate(&mut self, cgroups: &JobCgroups, sysroot: &Sysroot) {
         self.cgroups.clone_from(cgroups);
         self.files.locate(cgroups, sysroot);
+        self.v1_oom_kills.may_lack_watch = true;
+    }
+
+    pub fn history(&self) -> CgroupHistory {
+        let CgroupUsage { memory_peak, resident_peak, .. } = self.last;
+        let oom_kills_by_cgroup = self.v1_oom_kills.by_cgroup.clone();
+        CgroupHistory { memory_peak, resident_peak, oom_kills_by_cgroup }
+    }
+
+    /// Takes in what an earlier agent saw of the same cgroup.
+    pub fn resume(&mut self, mut earlier: CgroupHistory) {
+        self.last.memory_peak = self.last.memory_peak.max(earlier.memory_peak);
+        self.last.resident_peak = self.last.resident_peak.max(earlier.resident_peak);
+        earlier.oom_kills_by_cgroup.append(&mut self.v1_oom_kills.by_cgroup);
+        self.v1_oom_kills.by_cgroup = earlier.oom_kills_by_cgroup;
     }
 
     /// The figures so far, if the cgroup were to be found gone now.
@@ -94,8 +117,13 @@ impl MeteredCgroup {
         is_recent: bool,
         exits: Option<&ProcessExits>,
     ) -> CgroupUsage {
-        let (usage, now) = (self.files.read(), Instant::now());
-        self.process.take_if(|process| has_exited(process));
+        // This comes first, so that a process that ends during the reading calls for another.
+        self.process.take_if(|process| !process.is_waiting());
+        let (mut usage, now) = (self.files.read(), Instant::now());
+        if let Some(cgroup) = self.files.v1_memory() {
+            usage.oom_kills = self.v1_oom_kills.read(id, cgroup, exits);
+        }
+        usage.waits = self.read_waits(now);
         let is_unreadable = usage.cpu_time.is_none() && usage.memory.is_none();
         if is_unreadable || self.cgroups.directories.first().is_none_or(CgroupDir::is_replaced) {
             self.interval = LONGEST_INTERVAL;
@@ -103,10 +131,21 @@ impl MeteredCgroup {
         }
         self.plan_next_reading(&usage, is_recent, now);
         self.last.update(&usage);
-        let is_running =
-            self.process.is_some() || exits.is_none_or(|exits| self.watch_process(id, exits));
-        self.unread_since = is_running.then_some(now);
-        CgroupUsage { memory_peak: usage.memory.and(self.last.memory_peak), ..usage }
+        self.process = self.process.take().or_else(|| exits?.watch(id, &self.cgroups));
+        self.unread_since = (self.process.is_some() || exits.is_none()).then_some(now);
+        CgroupUsage {
+            memory_peak: usage.memory.and(self.last.memory_peak),
+            resident_peak: usage.resident.and(self.last.resident_peak),
+            ..usage
+        }
+    }
+
+    fn read_waits(&mut self, now: Instant) -> Waits {
+        if self.waits_read_at.is_some_and(|then| now < then + SHORTEST_WAIT_STEP) {
+            return self.last.waits;
+        }
+        self.waits_read_at = Some(now);
+        self.files.read_waits()
     }
 
     fn plan_next_reading(&mut self, usage: &CgroupUsage, is_recent: bool, now: Instant) {
@@ -123,30 +162,6 @@ impl MeteredCgroup {
         let idle = if is_recent { by_age } else { LONGEST_INTERVAL };
         self.interval = busy.map_or(idle, |busy| busy.clamp(SHORTEST_INTERVAL, by_age));
     }
-
-    /// Watches for the end of one of the job's processes, and says whether it has any. Linux before
-    /// 5.3 has no pidfds, so there the timed readings have to do.
-    fn watch_process(&mut self, id: JobId, exits: &ProcessExits) -> bool {
-        for process in owner::users_processes(&self.cgroups, &exits.sysroot) {
-            let Some(pid) = process.pid.try_into().ok().and_then(Pid::from_raw) else { continue };
-            match pidfd_open(pid, PidfdFlags::empty()) {
-                Err(Errno::SRCH) => {}
-                Ok(pidfd) if has_exited(&pidfd) => {}
-                Err(_) => return true,
-                Ok(pidfd) => {
-                    let event = EpollEvent::new(EpollFlags::EPOLLIN, id.into());
-                    self.process = exits.epoll.add(&pidfd, event).ok().map(|()| pidfd);
-                    return true;
-                }
-            }
-        }
-        false
-    }
-}
-
-/// A pidfd becomes readable when its process ends.
-fn has_exited(pidfd: &OwnedFd) -> bool {
-    poll(&mut [PollFd::new(pidfd.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO) == Ok(1)
 }
 
 #[cfg(test)]
@@ -175,6 +190,26 @@ mod tests {
         assert_eq!(interval(true, 3, 0.0, 0.5), SHORTEST_INTERVAL);
         assert_eq!(interval(true, 100, 49.0, 50.0), Duration::from_secs(1));
         assert_eq!(interval(true, 3, 49.0, 50.0), Duration::from_millis(300));
+    }
+
+    #[test]
+    fn readings_in_quick_succession_leave_the_pressure_files_alone() {
+        let directory = tempfile::tempdir().unwrap();
+        let write = |total| {
+            let text = format!("some avg10=0.00 avg60=0.00 avg300=0.00 total={total}");
+            std::fs::write(directory.path().join("cpu.pressure"), text).unwrap();
+        };
+        write(1);
+        let mut job = MeteredCgroup::new(Instant::now());
+        let directories = vec![CgroupDir { path: directory.path().into(), ..Default::default() }];
+        job.locate(&JobCgroups { directories, ..Default::default() }, &Sysroot::default());
+        let mut read_after = |millis| {
+            job.last.waits = job.read_waits(job.appeared + Duration::from_millis(millis));
+            job.last.waits.cpu.unwrap().as_micros()
+        };
+        assert_eq!(read_after(0), 1);
+        write(2);
+        assert_eq!([read_after(19), read_after(20)], [1, 2]);
     }
 
     #[test]

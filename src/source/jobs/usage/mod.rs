@@ -1,7 +1,9 @@
-//! Jobs' CPU time and memory, from their cgroups.
+//! Jobs' CPU time, memory and waits, from their cgroups.
 
+mod exits;
 pub mod files;
 pub mod meter;
-mod metered;
+pub mod metered;
+mod oom_kills;
 pub mod requests;
 pub mod total;
