@@ -164,6 +164,7 @@ def test_it_warns_of_the_agent_unless_the_lock_is_ours(pmcd, root):
     assert "compete" in pmcd.tool(*command).stderr
     done = pmcd.tool("lock", "--", TOOL, *command, "--ignore-lock")
     assert done.stderr == "" and "hwperf.event.clock.value,cpu0," in done.stdout
+    assert "hwperf.lock.held,cpu,,\n" in done.stdout
 
 
 def test_without_privilege_it_says_what_to_grant(pmcd, root):
@@ -215,6 +216,9 @@ def test_a_jetson(pmcd):
         (["flosp"], 1, 'did you mean "flops"'),
         (["[x"], 1, '"[x"'),
         (["-s", 1, "jetson"], 1, "not a Jetson"),
+        (["gpu.temp"], 1, 'did you mean "gpu.temperature"'),
+        (["-a", "archive"], 1, "hwperf report -a"),
+        (["-t", "1M"], 2, "1M"),
         (["-s", 0], 2, "--count"),
         (["--csv", "--json"], 2, "cannot be used with"),
     ],
@@ -235,7 +239,7 @@ def test_on_a_terminal_it_redraws_within_the_window_until_interrupted(tool):
     ours, its = pty.openpty()
     termios.tcsetwinsize(its, (12, 50))
     tool.env["TERM"] = "xterm"
-    with tool.running(stdout=its) as process, open(ours, "rb", buffering=0) as terminal:
+    with tool.running("--per", "cpu", stdout=its) as process, open(ours, "rb", buffering=0) as terminal:
         os.close(its)
         shown = b""
         while shown.count(b"\x1b[J") < 2:
@@ -245,4 +249,4 @@ def test_on_a_terminal_it_redraws_within_the_window_until_interrupted(tool):
     frame = shown.decode().split("\x1b[H")[2].split("\x1b[J")[0]
     lines = frame.replace("\x1b[2K", "").splitlines()
     assert len(lines) == 11 and max(map(len, lines)) <= 50
-    assert "1.50" in lines[4] and "more lines" in lines[-1]
+    assert "1.50" in lines[2] and "more lines" in lines[-1]

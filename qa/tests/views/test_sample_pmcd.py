@@ -1,13 +1,18 @@
 """`hwperf sample` as an ordinary user runs it: through pmcd."""
 
+import fcntl
 import json
+import re
 import shutil
 import subprocess
+from contextlib import ExitStack
+from itertools import takewhile
 
 import pytest
 
 import rates
-from harness import NOBODY, TOOL, cuda, dropins, users, wait_for
+from harness import NOBODY, TOOL, cuda, dropins, run, users, wait_for
+from harness.cgroups import fake_job
 from harness.fullnode import JOB, FullNode
 from harness.pmcd import Pmcd
 
@@ -34,8 +39,10 @@ def last_values(pmcd, *args, tool=TOOL, interval=0.5, **options):
     return by_name(done.stdout.splitlines()[-1])
 
 
-def running(pmcd, *args):
-    command, pipe = [TOOL, "sample", "--json", "-t", "0.2", "-s", "300", *args], subprocess.PIPE
+def running(pmcd, *args, interval="200ms", output="--json"):
+    count = str(60_000 // int(interval.removesuffix("ms")))
+    command = [TOOL, "sample", *output.split(), "-t", interval, "-s", count, *args]
+    pipe = subprocess.PIPE
     return subprocess.Popen(command, env=pmcd.env, stdout=pipe, stderr=pipe, text=True)
 
 
@@ -81,6 +88,46 @@ def test_it_ends_with_its_job(pmcd):
     assert process.returncode == 0
 
 
+def test_a_restart_of_the_agent_does_not_end_a_job(pmcd):
+    """A new agent takes many passes to find so many jobs."""
+    for number in range(1000):
+        fake_job(pmcd.dir / f"batch/job_{number}", number)
+    pmcd.start(f'{cuda.NO_OTHER_SOURCES}[jobs]\ncgroups = ["{pmcd.dir}/batch/*"]')
+    with running(pmcd, "--job", "999", "job.cpu.count", interval="10ms") as process:
+        samples = map(by_name, process.stdout)
+        assert any(samples)
+        pmcd.restart_agent()
+        assert not all(samples) and any(samples)
+        process.kill()
+
+
+def test_a_lock_that_cannot_be_seen_is_not_called_free(pmcd):
+    pmcd.start(cuda.NO_OTHER_SOURCES)
+    with pmcd.lockfile.open() as lock, ExitStack() as stack:
+        fcntl.lockf(lock, fcntl.LOCK_SH)
+        pmcd.wait_for_held(True)
+        formats = {"--json": '"held":null,"seconds":null', "--csv": "held,cpu,,", "": "lock unknown"}
+        outputs = {}
+        for flag in formats:
+            process = stack.enter_context(running(pmcd, "lock.held", output=flag))
+            stack.callback(process.kill)
+            outputs[flag] = iter(process.stdout)
+            assert any("held" in line for line in outputs[flag])
+        pmcd.halt()
+        for flag, unknown in formats.items():
+            before = "".join(takewhile(lambda line, end=unknown: end not in line, outputs[flag]))
+            assert not re.search('"held":false|held,cpu,0|lock free', before)
+            assert any(unknown in line for line in outputs[flag])
+
+
+def test_a_host_is_named_as_in_pcps_tools(node):
+    elsewhere = {"PATH": "/usr/bin"}
+    done = run(TOOL, "sample", "-h", node.pmcd.host, "-s", 1, "-t", 0.3, "IPC,flops", env=elsewhere)
+    assert "1.50" in done.stdout and "flops" in done.stdout
+    for flag in "-h", "--help":
+        assert "Usage: hwperf sample" in run(TOOL, "sample", flag).stdout
+
+
 def test_it_follows_a_reload_and_a_restart(pmcd):
     node = FullNode(pmcd, gpus=0)
     flops, added = ("hwperf.cpu.flops", "cpu0"), ("hwperf.event.page_faults.value", "cpu0")
@@ -105,13 +152,13 @@ def test_a_host_that_does_not_answer_is_named(tmp_path):
 def test_threads_show_here_and_in_their_pmrep_view(pmcd):
     pmcd.start(cuda.NO_OTHER_SOURCES)
     dropins.install(pmcd)
-    run = cuda.RecordedRun.load(cuda.RECORDING.read_text().split("\n## ")[1].split("\n")[0])
+    recorded = cuda.RecordedRun.load(cuda.RECORDING.read_text().split("\n## ")[1].split("\n")[0])
     with cuda.program(pmcd) as program:
-        run.replay(program)
-        wait_for(lambda: len(cuda.by_thread(pmcd)) >= len(run.names), "the threads")
+        recorded.replay(program)
+        wait_for(lambda: len(cuda.by_thread(pmcd)) >= len(recorded.names), "the threads")
         shown = {row for name, row in last_values(pmcd) if name.endswith("thread.kernel_time")}
         view = pmcd.run(*dropins.PMREP, "-t", 0.6, "-s", 3, ":hwperf-thread").stdout
-    assert {row.partition(" ")[2] for row in shown} >= set(run.true_seconds)
-    for name, seconds in run.true_seconds.items():
+    assert {row.partition(" ")[2] for row in shown} >= set(recorded.true_seconds)
+    for name, seconds in recorded.true_seconds.items():
         last = [line for line in view.splitlines() if f" {name} " in line][-1]
         assert float(last.split()[-1]) == pytest.approx(seconds, abs=0.011)

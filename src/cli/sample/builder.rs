@@ -6,13 +6,15 @@ use std::time::{Duration, SystemTime};
 
 use rustc_hash::FxHashSet;
 
-use super::column::{Column, Divisor, MetricFilters};
+use super::column::{Column, Divisor};
 use super::condition::{AgentCondition, ConditionMetrics};
-use super::job::JobFilter;
+use super::filters::MetricFilters;
+use super::job::{JobFilter, JobPresence};
 use super::reader::{FetchedValues, MetricReader};
 use crate::agent::SOURCES;
 use crate::lock::Resource;
 use crate::metric::{Indom, Instance, MetricId, Value, Values};
+use crate::report::words::natural_key;
 
 const LOCK_TIME: &str = "hwperf.lock.time";
 const PID: &str = "hwperf.pid";
@@ -20,12 +22,14 @@ const PID: &str = "hwperf.pid";
 pub struct LiveSample {
     pub time: SystemTime,
     pub elapsed: Duration,
-    /// For how much of it each resource was released.
-    pub locked: [Duration; 2],
+    /// For how much of it each resource was released, if that is known.
+    pub locked: [Option<Duration>; 2],
     pub tables: Vec<SampleTable>,
+    /// The same with a row for each socket, if that may be shown where the CPUs do not fit.
+    pub tables_by_socket: Option<Vec<SampleTable>>,
     pub condition: AgentCondition,
-    /// Whether the job that was asked for is not running.
-    pub lacks_job: bool,
+    /// `None` unless some jobs were asked for.
+    pub jobs: Option<JobPresence>,
 }
 
 /// The columns of one instance domain that have ever had a value.
@@ -40,26 +44,39 @@ pub struct SampleRow {
     pub cells: Vec<Option<SampleCell>>,
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum SampleCell {
     Whole(i128),
     Number(f64),
     Text(Arc<str>),
 }
 
+impl SampleCell {
+    pub fn number(&self) -> Option<f64> {
+        match *self {
+            Self::Whole(number) => Some(number as f64),
+            Self::Number(number) => Some(number),
+            Self::Text(_) => None,
+        }
+    }
+}
+
 /// What to show.
 pub struct SampleChoice {
     pub filters: MetricFilters,
-    pub job: Option<String>,
+    pub jobs: Vec<String>,
     /// With more CPUs than this in a table, each socket's make one row.
     pub most_cpus: usize,
+    /// Whether fewer may also be shown by socket.
+    pub may_group: bool,
+    /// The sources in this process watch no lockfile, so nothing is known of the lock.
+    pub ignores_lock: bool,
 }
 
 pub struct SampleBuilder {
     reader: Box<dyn MetricReader>,
-    filters: MetricFilters,
+    choice: SampleChoice,
     job: Option<JobFilter>,
-    most_cpus: usize,
     columns: Vec<Column>,
     condition: ConditionMetrics,
     last: FetchedValues,
@@ -70,17 +87,15 @@ pub struct SampleBuilder {
 
 impl SampleBuilder {
     pub fn new(reader: Box<dyn MetricReader>, choice: SampleChoice) -> Result<Self, String> {
-        let SampleChoice { filters, job, most_cpus } = choice;
         let mut builder = Self {
-            columns: filters.columns(reader.catalog())?,
-            job: job.map(|job| JobFilter::new(job, &*reader)),
-            condition: ConditionMetrics::new(&*reader),
+            columns: choice.filters.columns(reader.catalog())?,
+            job: (!choice.jobs.is_empty()).then(|| JobFilter::new(choice.jobs.clone(), &*reader)),
+            condition: ConditionMetrics::new(&*reader, choice.ignores_lock),
             last: FetchedValues::none(),
             seen: FxHashSet::default(),
             has_read: false,
             reader,
-            filters,
-            most_cpus,
+            choice,
         };
         builder.last = builder.read();
         Ok(builder)
@@ -115,7 +130,7 @@ impl SampleBuilder {
 
     pub fn sample(&mut self) -> LiveSample {
         if self.reader.refresh()
-            && let Ok(columns) = self.filters.columns(self.reader.catalog())
+            && let Ok(columns) = self.choice.filters.columns(self.reader.catalog())
         {
             self.columns = columns;
         }
@@ -124,49 +139,52 @@ impl SampleBuilder {
             // A new agent counts from 0.
             self.last.values.clear();
         }
-        let share = self.job.as_ref().map(|job| job.share(&now));
+        let jobs = self.job.as_mut().map(|job| job.resources(&now));
         let pair = FetchPair { before: &self.last, now: &now };
-        let mut tables = Vec::new();
+        let (mut tables, mut tables_by_socket) = (Vec::new(), Vec::new());
         let mut seen = FxHashSet::default();
         for (indom, columns) in by_domain(&self.columns) {
             let singular = || vec![Instance::new(Values::SINGULAR, "")];
             let mut instances = indom.map_or_else(singular, |i| self.reader.instances(i));
-            if let Some(share) = &share {
-                instances.retain(|i| share.as_ref().is_some_and(|share| share.includes(indom, i)));
-            }
+            instances.retain(|i| jobs.as_ref().is_none_or(|jobs| jobs.includes(indom, i)));
             let was_seen = |column: &Column, instance: &Instance| {
                 self.seen.contains(&(column.metric, instance.id))
             };
             instances.retain(|instance| columns.iter().any(|column| was_seen(column, instance)));
-            instances.sort_by_key(|instance| instance.id);
+            instances.sort_by_cached_key(|instance| natural_key(&instance.name));
             let is_shown =
                 |column: &&Column| instances.iter().any(|instance| was_seen(column, instance));
             let columns: Vec<Column> = columns.into_iter().filter(is_shown).cloned().collect();
-            let mut rows = Vec::new();
-            for (name, members) in by_row(&instances, self.most_cpus) {
-                let mut cell = |column: &Column| {
-                    let members = members.iter().filter(|instance| was_seen(column, instance));
-                    let ids: Vec<u32> = members.map(|instance| instance.id).collect();
-                    seen.extend(ids.iter().map(|&id| (column.metric, id)));
-                    pair.cell(column, &ids)
-                };
-                rows.push(SampleRow { name, cells: columns.iter().map(&mut cell).collect() });
-            }
-            if !rows.is_empty() {
-                tables.push(SampleTable { columns, rows });
+            let mut table = |most_cpus| {
+                let mut rows = Vec::new();
+                for (name, members) in by_row(&instances, most_cpus) {
+                    let mut cell = |column: &Column| {
+                        let members = members.iter().filter(|instance| was_seen(column, instance));
+                        let ids: Vec<u32> = members.map(|instance| instance.id).collect();
+                        seen.extend(ids.iter().map(|&id| (column.metric, id)));
+                        pair.cell(column, &ids)
+                    };
+                    rows.push(SampleRow { name, cells: columns.iter().map(&mut cell).collect() });
+                }
+                (!rows.is_empty()).then(|| SampleTable { columns: columns.clone(), rows })
+            };
+            tables.extend(table(self.choice.most_cpus));
+            if self.choice.may_group {
+                tables_by_socket.extend(table(0));
             }
         }
+        let lock_time = self.reader.id(LOCK_TIME).filter(|_| !self.choice.ignores_lock);
         let locked = Resource::ALL.map(|resource| {
-            let micros = self.reader.id(LOCK_TIME).and_then(|id| pair.growth(id, resource as u32));
-            Duration::from_micros(micros.unwrap_or(0.0) as u64)
+            Some(Duration::from_micros(pair.growth(lock_time?, resource as u32)? as u64))
         });
         let sample = LiveSample {
             time: SystemTime::now(),
             elapsed: pair.elapsed(),
             locked,
             tables,
+            tables_by_socket: self.choice.may_group.then_some(tables_by_socket),
             condition: self.condition.condition(&now),
-            lacks_job: share.is_some_and(|share| share.is_none()),
+            jobs: jobs.map(|jobs| jobs.presence),
         };
         (self.last, self.seen) = (now, seen);
         self.has_read |= !sample.tables.is_empty();

@@ -1,27 +1,8 @@
-//! Which metrics to show, and how each is worked out.
-
-use glob::Pattern;
+//! How each metric or rate that can be shown is worked out.
 
 use super::rates::{self, RateDefinition};
 use super::units::BaseUnit;
 use crate::metric::{Catalog, Indom, Metric, MetricId, Semantics};
-use crate::text::nearest;
-
-/// What is shown without a filter, in this order.
-const MAIN_READINGS: &str = "
-    hwrate.cpu.ipc hwrate.cpu.clock cpu.instructions cpu.flops cpu.cache.* cpu.branch.*
-    hwrate.cpu.topdown.* hwrate.cpu.coverage
-    uncore.memory.* uncore.energy.package uncore.energy.dram hwrate.uncore.coverage
-    event.*.value event.*.level
-    gpu.utilization gpu.prof.sm_active gpu.prof.tensor_active gpu.prof.dram_active gpu.memory.used
-    gpu.clock.sm gpu.power gpu.temperature
-    mig.prof.sm_active mig.prof.tensor_active mig.memory.used
-    jetson.gpu.load jetson.*.load jetson.*.frequency jetson.power.total jetson.power.rail jetson.temperature
-    jetson.proc.busy_time jetson.proc.memory
-    job.user job.cpu.count job.cpu.shared hwrate.job.ipc job.cpu.instructions job.cpu.flops
-    job.gpu.count job.gpu.busy_time job.gpu.memory.used job.cpu.time job.memory.used
-    job.cpu.granted
-    cuda.thread.kernel_time cuda.thread.copy_time cuda.thread.kernels cuda.proc.busy_time";
 
 /// The ends of the names of counters that their subtree's time counter does not cover. A job's
 /// is summed over its GPUs.
@@ -37,7 +18,8 @@ const OVER_ELAPSED_TIME: [&str; 8] = [
 ];
 
 /// Counters whose value says something, and whose rate does not.
-const SHOWN_AS_THEY_ARE: [&str; 2] = ["hwperf.job.age", "hwperf.job.appeared"];
+const SHOWN_AS_THEY_ARE: [&str; 3] =
+    ["hwperf.job.age", "hwperf.job.appeared", "hwperf.job.memory.oom_kills"];
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Column {
@@ -100,9 +82,8 @@ impl Column {
         self.name.split_once('.').map_or(&self.name, |(_, rest)| rest)
     }
 
-    fn matches(&self, pattern: &Pattern) -> bool {
-        pattern.matches(&self.name)
-            || self.name.strip_prefix("hwperf.").is_some_and(|rest| pattern.matches(rest))
+    pub fn is_rate(&self) -> bool {
+        self.name.starts_with("hwrate.")
     }
 }
 
@@ -113,12 +94,13 @@ fn time_counter<'a>(metric: &Metric, catalog: &'a Catalog) -> Option<&'a Metric>
         return None;
     }
     let above = name.rmatch_indices('.').map(|(dot, _)| format!("{}.enabled", &name[..dot]));
-    let names = [format!("{name}_enabled")].into_iter().chain(above);
+    let names =
+        [format!("{}_enabled", name.replace(".scalar_flops", ".flops"))].into_iter().chain(above);
     let mut candidates = names.filter_map(|name| Some(&catalog.named(&name)?.metric));
     candidates.find(|clock| clock.semantics == Semantics::Counter && clock.indom == metric.indom)
 }
 
-fn all_columns(catalog: &Catalog) -> Vec<Column> {
+pub fn all_columns(catalog: &Catalog) -> Vec<Column> {
     let rates = rates::definitions().filter_map(|rate| Column::of_rate(&rate, catalog));
     let (shares, quotients): (Vec<_>, Vec<_>) = rates.partition(|c| c.divisor == Divisor::Elapsed);
     // These have a value on any machine, and would hide that a filter found no reading.
@@ -128,58 +110,10 @@ fn all_columns(catalog: &Catalog) -> Vec<Column> {
     quotients.into_iter().chain(metrics).chain(shares).collect()
 }
 
-pub struct MetricFilters(Vec<Pattern>);
-
-impl MetricFilters {
-    pub fn new(words: &[String]) -> Result<Self, String> {
-        let parse =
-            |word: &String| Pattern::new(word).map_err(|error| format!("{word:?}: {}", error.msg));
-        words.iter().map(parse).collect::<Result<_, _>>().map(Self)
-    }
-
-    /// In the order of the filters. One that matches nothing is an error.
-    pub fn columns(&self, catalog: &Catalog) -> Result<Vec<Column>, String> {
-        let all = all_columns(catalog);
-        let matching = |is_wanted: &dyn Fn(&Column) -> bool| -> Vec<usize> {
-            (0..all.len()).filter(|&index| is_wanted(&all[index])).collect()
-        };
-        let mut chosen = Vec::new();
-        for pattern in &self.0 {
-            let words = format!(".{pattern}.");
-            let found =
-                matching(&|c| c.matches(pattern) || format!(".{}.", c.name).contains(&words));
-            if found.is_empty() {
-                return Err(unknown(pattern.as_str(), &all));
-            }
-            chosen.extend(found);
-        }
-        if self.0.is_empty() {
-            let patterns =
-                MAIN_READINGS.split_whitespace().filter_map(|word| Pattern::new(word).ok());
-            chosen
-                .extend(patterns.flat_map(|pattern| matching(&|column| column.matches(&pattern))));
-        }
-        let mut unused: Vec<_> = all.into_iter().map(Some).collect();
-        Ok(chosen.into_iter().filter_map(|index| unused[index].take()).collect())
-    }
-}
-
-fn unknown(word: &str, all: &[Column]) -> String {
-    let names =
-        all.iter().flat_map(|c| [&c.name, c.short_name()].into_iter().chain(c.name.split('.')));
-    let hint = nearest(word, names).map(|name| format!("; did you mean {name:?}?"));
-    format!("no metric matches {word:?}{}", hint.unwrap_or_default())
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::agent::fixed_catalog;
-
-    fn columns(words: &[&str]) -> Result<Vec<Column>, String> {
-        let words: Vec<String> = words.iter().map(ToString::to_string).collect();
-        MetricFilters::new(&words)?.columns(&fixed_catalog())
-    }
 
     #[test]
     fn a_counter_is_divided_by_the_nearest_time_counter() {
@@ -192,15 +126,8 @@ mod tests {
         assert_eq!(clock("hwperf.uncore.memory.read"), Some("hwperf.uncore.memory.enabled"));
         assert_eq!(clock("hwperf.uncore.energy.dram"), Some("hwperf.uncore.energy.enabled"));
         assert_eq!(clock("hwperf.job.gpu.energy"), None);
+        assert_eq!(clock("hwperf.job.cpu.flops"), Some("hwperf.job.cpu.flops_enabled"));
+        assert_eq!(clock("hwperf.job.cpu.scalar_flops"), Some("hwperf.job.cpu.flops_enabled"));
         assert_eq!(clock("hwperf.lock.time"), None);
-    }
-
-    #[test]
-    fn filters_match_whole_words_or_globs_in_their_own_order() {
-        let chosen = columns(&["lock.time", "hwperf.lock.h*ld", "lock.held"]).unwrap();
-        let names: Vec<_> = chosen.iter().map(|column| &column.name).collect();
-        assert_eq!(names, ["hwperf.lock.time", "hwperf.lock.held"]);
-        assert!(columns(&["jetsn"]).unwrap_err().ends_with("did you mean \"jetson\"?"));
-        assert!(columns(&["[a"]).is_err());
     }
 }

@@ -10,8 +10,9 @@ use crate::source::State;
 pub struct AgentCondition {
     /// Empty if the agent did not answer.
     pub sources: Vec<SourceCondition>,
-    pub held: Vec<Resource>,
-    /// The pid and command of each holder that has them.
+    /// `None` if nothing is known of the lock.
+    pub held: Option<Vec<Resource>>,
+    /// The pid of each holder that has one, with its command if this user may see that.
     pub holders: Vec<String>,
 }
 
@@ -39,7 +40,7 @@ pub struct ConditionMetrics {
 }
 
 impl ConditionMetrics {
-    pub fn new(reader: &dyn MetricReader) -> Self {
+    pub fn new(reader: &dyn MetricReader, ignores_lock: bool) -> Self {
         let health = SOURCES.iter().zip(0..).map(|(source, row)| {
             let own = (source.fixed_metrics)().into_iter().find_map(|metric| {
                 Some((metric.name.strip_suffix(".source.state")?.to_owned(), Values::SINGULAR))
@@ -50,7 +51,7 @@ impl ConditionMetrics {
         });
         Self {
             health: health.collect(),
-            held: reader.id("hwperf.lock.held"),
+            held: reader.id("hwperf.lock.held").filter(|_| !ignores_lock),
             holder_pid: reader.id("hwperf.lock.holder.pid"),
             holder_command: reader.id("hwperf.lock.holder.command"),
         }
@@ -72,15 +73,23 @@ impl ConditionMetrics {
         });
         let number = |metric, instance| fetched.get(metric, instance)?.as_u64();
         let is_held = |&resource: &Resource| number(self.held, resource as u32) == Some(1);
+        let knows_lock = Resource::ALL.iter().all(|&one| number(self.held, one as u32).is_some());
         let holders = fetched.instances_of(self.holder_pid).into_iter().filter_map(|holder| {
-            let command = fetched.text(self.holder_command, holder)?;
-            Some(format!("{} {command}", number(self.holder_pid, holder)?))
+            let pid = number(self.holder_pid, holder)?;
+            let command = fetched.text(self.holder_command, holder);
+            Some(command.map_or_else(|| format!("pid {pid}"), |command| format!("{pid} {command}")))
         });
         AgentCondition {
             sources: sources.collect(),
-            held: Resource::ALL.into_iter().filter(is_held).collect(),
+            held: knows_lock.then(|| Resource::ALL.into_iter().filter(is_held).collect()),
             holders: holders.collect(),
         }
+    }
+}
+
+impl AgentCondition {
+    pub fn is_held(&self, resource: Resource) -> Option<bool> {
+        Some(self.held.as_ref()?.contains(&resource))
     }
 }
 
@@ -95,6 +104,10 @@ impl SourceCondition {
 
     pub fn may_give_values(&self) -> bool {
         !self.is_one_of(&[State::Absent, State::Failed, State::Off])
+    }
+
+    pub fn is_stopped(&self) -> bool {
+        self.is_one_of(&[State::Failed, State::Off])
     }
 
     pub fn describe(&self) -> String {

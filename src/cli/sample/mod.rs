@@ -1,19 +1,17 @@
 //! `hwperf sample`: prints live readings, the agent's or those of sources in this process.
 //!
-//! `column` picks the metrics, a `reader` fetches them, `builder` turns two fetches into a sample,
-//! and `printer` prints it as a `table` or as `records`.
+//! `filters` picks the columns, a `reader` fetches their metrics, `builder` turns two fetches into a
+//! sample, and `show` prints it.
 
 mod builder;
 mod column;
 mod condition;
+mod filters;
 mod job;
 mod pmcd;
-mod printer;
 mod rates;
 mod reader;
-mod records;
-mod screen;
-mod table;
+mod show;
 mod units;
 
 use std::error::Error;
@@ -21,6 +19,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
+use clap::{ArgAction, Args, Command};
 use nix::sys::signal::Signal;
 
 use super::options::{ConfigOption, SysrootOption};
@@ -33,12 +32,16 @@ use crate::os::waker::Waker;
 use crate::settings::parse_duration_or_seconds;
 use builder::{SampleBuilder, SampleChoice};
 use condition::AgentCondition;
+use filters::MetricFilters;
+use job::JobPresence;
 use pmcd::PmcdReader;
-use printer::{CounterSharing, OutputFormat, Printer};
 use reader::{InProcess, MetricReader};
+use show::{CounterSharing, OutputFormat, Printer};
 
 /// These are caught once, so that the sources can stop in order.
 const STOP: &[Signal] = &[Signal::SIGHUP, Signal::SIGINT, Signal::SIGTERM];
+/// The options that make the tool count in its own process.
+const IN_PROCESS: [&str; 3] = ["config", "sysroot", "ignore_lock"];
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(10);
 /// Beyond this many CPUs, a row for each no longer fits a terminal.
 const MOST_CPU_ROWS: usize = 16;
@@ -52,27 +55,39 @@ const MOST_CPU_ROWS: usize = 16;
 ///
 /// On a terminal and without --count, each sample replaces the last. Exits with 1 if there is
 /// nothing to read here.
-#[derive(clap::Args)]
-#[command(after_long_help = "\
+#[derive(Args)]
+#[command(
+    disable_help_flag = true,
+    after_long_help = "\
 Examples:
   hwperf sample
   hwperf sample --job 4711 --host node7
   hwperf sample -t 5s ipc uncore.memory
   hwperf sample --csv -s 60 'gpu.prof.*_active' > run.csv
-  sudo hwperf lock -- hwperf sample --ignore-lock")]
+  sudo hwperf lock -- hwperf sample --ignore-lock"
+)]
 pub struct Options {
     /// Show the metrics with these words in their name, such as "gpu", "cpu.flops" or
-    /// "*.energy.*" [default: the main readings]
+    /// "*.energy.*", or the one of a DCGM field [default: an overview]
     #[arg(value_name = "METRIC")]
     filters: Vec<String>,
 
-    /// Show only this job, with its CPUs and GPUs, until it ends
-    #[arg(short, long, value_name = "ID")]
-    job: Option<String>,
+    /// Show only these jobs, with their CPUs and GPUs, until they end; written as for sacct
+    #[arg(short, long, value_name = "ID", value_delimiter = ',')]
+    job: Vec<String>,
 
-    /// Read the agent behind this pmcd, named as for `pminfo -h`
-    #[arg(short = 'H', long, conflicts_with_all = ["config", "sysroot", "ignore_lock"])]
+    /// Read the agent behind this pmcd, named as for `pminfo -h`; -h HOST works too
+    #[arg(short = 'H', long, conflicts_with_all = IN_PROCESS)]
     host: Option<String>,
+
+    /// PCP's tools take a host after -h, and other tools print their help at -h alone.
+    #[arg(short = 'h', value_name = "HOST", hide = true, conflicts_with = "host")]
+    #[arg(conflicts_with_all = IN_PROCESS)]
+    host_or_help: Option<Option<String>>,
+
+    /// PCP's tools replay an archive with -a. This one says which command does that.
+    #[arg(short, long, hide = true)]
+    archive: Option<Option<PathBuf>>,
 
     #[command(flatten)]
     config: ConfigOption,
@@ -103,6 +118,10 @@ pub struct Options {
     /// Print a line of JSON for each sample
     #[arg(long)]
     json: bool,
+
+    /// Print help
+    #[arg(long, action = ArgAction::Help)]
+    help: Option<bool>,
 }
 
 impl Options {
@@ -181,19 +200,37 @@ impl Readings {
     }
 }
 
-pub fn run(options: Options) -> CommandResult {
-    let filters = column::MetricFilters::new(&options.filters)?;
+pub fn run(mut options: Options) -> CommandResult {
+    match options.host_or_help.take() {
+        Some(None) => {
+            Options::augment_args(Command::new("hwperf sample")).print_help()?;
+            return Ok(ExitCode::SUCCESS);
+        }
+        Some(host) => options.host = host,
+        None => {}
+    }
+    if options.archive.is_some() {
+        return Err(
+            "sample shows live readings; `hwperf report -a` and `pmrep -a` read archives".into()
+        );
+    }
+    let is_table = !options.csv && !options.json;
+    let filters = MetricFilters::new(&options.filters, is_table)?;
     let waker = Waker::new()?;
     signal::catch_once(STOP, &waker)?;
     let Readings { reader, sharing, agent: _agent, pmcd_error } = Readings::open(&options)?;
     let most_cpus = match options.per {
         Some(RowGrouping::Socket) => 0,
-        None if !options.csv && !options.json => MOST_CPU_ROWS,
+        None if is_table => MOST_CPU_ROWS,
         _ => usize::MAX,
     };
-    let choice = SampleChoice { filters, job: options.job.clone(), most_cpus };
+    let (is_overview, ignores_lock) = (filters.is_overview(), options.ignore_lock);
+    let may_group = is_overview && options.per.is_none();
+    let choice =
+        SampleChoice { filters, jobs: options.job.clone(), most_cpus, may_group, ignores_lock };
     let mut builder = SampleBuilder::new(reader, choice)?;
-    let mut printer = Printer::new(options.format(), sharing)?;
+    let mut printer = Printer::new(options.format(), sharing, is_overview)?;
+    let (job, mut has_found_job) = (options.job.join(","), false);
     let mut due = Instant::now();
     let mut left = options.count.unwrap_or(u64::MAX);
     while left > 0 {
@@ -208,17 +245,30 @@ pub fn run(options: Options) -> CommandResult {
         let sample = builder.sample();
         let condition = &sample.condition;
         let is_answering = !condition.sources.is_empty();
-        if let Some(job) = options.job.as_ref().filter(|_| sample.lacks_job && is_answering) {
-            if !builder.has_read() {
-                return Err(format!("job {job} is not running on this node").into());
+        let stopped_search = condition.sources.iter().find(|s| s.name == "jobs" && s.is_stopped());
+        match (&sample.jobs, stopped_search) {
+            (Some(JobPresence::Running), _) => has_found_job = true,
+            (Some(JobPresence::Absent(_)), _) if has_found_job => {
+                print_error(format!("job {job} has ended"));
+                break;
             }
-            print_error(format!("job {job} has ended"));
-            break;
+            (Some(JobPresence::Absent(parts)), _) => {
+                let hint = parts.as_ref().map(|parts| format!("; name one of its parts: {parts}"));
+                let hint = hint.unwrap_or_default();
+                return Err(format!("job {job} is not running on this node{hint}").into());
+            }
+            (Some(JobPresence::Unknown), Some(source)) if !has_found_job => {
+                return Err(format!("cannot look for job {job}: {}", source.describe()).into());
+            }
+            _ => {}
         }
         left -= 1;
-        let has_failed = left == 0 && !builder.has_read() && condition.held.is_empty();
+        let is_released = condition.held.as_ref().is_some_and(|held| !held.is_empty());
+        let has_failed = left == 0 && !builder.has_read() && !is_released;
+        let may_get_values =
+            has_live_hardware(condition) || sample.jobs == Some(JobPresence::Unknown);
         // Scripts get a record for every sample.
-        let is_hopeless = sample.tables.is_empty() && is_answering && !has_live_hardware(condition);
+        let is_hopeless = sample.tables.is_empty() && is_answering && !may_get_values;
         if !is_hopeless && (!has_failed || options.csv || options.json) {
             printer.print(&sample)?;
         }

@@ -114,6 +114,14 @@ fn numeric_field(id: u16) -> Option<ExporterField> {
     (field.unit.ty != Type::String).then_some(ExporterField { id, metrics, link, scale })
 }
 
+/// The names of our metrics for the field that DCGM or the exporter has this name for.
+pub fn metrics_of_field(name: &str) -> Vec<String> {
+    let Some(FieldRow::Served(field)) = fields::find(name).and_then(fields::row) else {
+        return Vec::new();
+    };
+    field.kinds.iter().map(|kind| format!("{}.{}", kind.prefix(), field.metric)).collect()
+}
+
 /// The metric reference's section that leads from the exporter's names to ours.
 pub fn reference() -> String {
     let mut text = String::from(

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::builder::{LiveSample, SampleCell};
+use crate::cli::sample::builder::{LiveSample, SampleCell};
 use crate::lock::Resource;
 use crate::text::printable;
 
@@ -43,7 +43,10 @@ fn time(sample: &LiveSample) -> String {
 }
 
 pub fn print_json(sample: &LiveSample) -> io::Result<()> {
-    let lock = |resource: Resource| json!({"held": sample.condition.held.contains(&resource), "seconds": sample.locked[resource as usize].as_secs_f64()});
+    let lock = |resource: Resource| {
+        let seconds = sample.locked[resource as usize].map(|time| time.as_secs_f64());
+        json!({"held": sample.condition.is_held(resource), "seconds": seconds})
+    };
     let line = json!({
         "time": time(sample),
         "seconds": sample.elapsed.as_secs_f64(),
@@ -60,7 +63,7 @@ pub fn print_csv_header() -> io::Result<()> {
 pub fn print_csv(sample: &LiveSample) -> io::Result<()> {
     const HELD: &str = "hwperf.lock.held";
     let lock = Resource::ALL.map(|resource| {
-        let value = u8::from(sample.condition.held.contains(&resource)).into();
+        let value = json!(sample.condition.is_held(resource).map(u8::from));
         OutputRecord { metric: HELD, instance: resource.name(), value, unit: "" }
     });
     let (mut csv, time) = (csv::Writer::from_writer(Vec::new()), time(sample));

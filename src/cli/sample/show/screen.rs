@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use terminal_size::{Height, Width, terminal_size_of};
 
-use crate::text::{printable, wrap};
+use crate::text::printable;
 
 const HOME: &str = "\x1b[H";
 const CLEAR_SCREEN: &str = "\x1b[2J";
@@ -23,6 +23,11 @@ impl TerminalSize {
         let (Width(columns), Height(rows)) = terminal_size_of(io::stdout())?;
         Some(Self { columns: columns.into(), rows: rows.into() })
     }
+
+    /// The last row is the cursor's.
+    pub fn has_room_for(self, lines: &[String]) -> bool {
+        lines.len() < self.rows
+    }
 }
 
 impl Default for TerminalSize {
@@ -37,17 +42,8 @@ pub struct Screen {
 }
 
 impl Screen {
-    /// The notes go below the first line, where a tall sample cannot push them out.
-    pub fn draw(
-        &mut self,
-        mut lines: Vec<String>,
-        notes: &[String],
-        size: TerminalSize,
-    ) -> io::Result<()> {
-        let top = lines.len().min(1);
-        lines.splice(top..top, notes.iter().flat_map(|note| wrap(note, size.columns)));
-        // The last row is the cursor's.
-        if lines.len() >= size.rows {
+    pub fn draw(&mut self, mut lines: Vec<String>, size: TerminalSize) -> io::Result<()> {
+        if !size.has_room_for(&lines) {
             let hidden = lines.split_off(size.rows.saturating_sub(2)).len();
             lines.push(format!(
                 "({hidden} more lines: name some metrics, or use --count to scroll)"

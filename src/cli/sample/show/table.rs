@@ -1,14 +1,14 @@
 //! A sample as lines of text.
 
-use super::builder::{LiveSample, SampleCell, SampleTable};
-use super::column::Column;
-use super::condition::AgentCondition;
 use super::screen::TerminalSize;
-use super::units::readable;
+use crate::cli::sample::builder::{LiveSample, SampleCell, SampleTable};
+use crate::cli::sample::column::Column;
+use crate::cli::sample::condition::AgentCondition;
+use crate::cli::sample::units::readable;
 use crate::text::{printable, shorten};
 
-const GAP: usize = 2;
-const TABLE_GAP: usize = 5;
+pub const GAP: usize = 2;
+const TABLE_GAP: usize = 4;
 /// Room for "999.99", so that columns stay where they are from sample to sample.
 const NUMBER_WIDTH: usize = 6;
 const LONGEST_TEXT: usize = 40;
@@ -20,6 +20,7 @@ const SHORT_CELL: usize = 8;
 
 pub fn lock(sample: &LiveSample, is_through_pmcd: bool) -> String {
     let AgentCondition { held, holders, .. } = &sample.condition;
+    let Some(held) = held else { return "lock unknown".into() };
     if !held.is_empty() {
         let held: Vec<_> = held.iter().map(|resource| resource.name()).collect();
         let by = match &holders[..] {
@@ -30,21 +31,27 @@ pub fn lock(sample: &LiveSample, is_through_pmcd: bool) -> String {
         let advice = if is_through_pmcd { "" } else { "; if it is yours, use --ignore-lock" };
         return format!("lock held ({}){by}{advice}", held.join(","));
     }
-    match sample.locked[0].max(sample.locked[1]) {
+    match sample.locked[0].max(sample.locked[1]).unwrap_or_default() {
         lost if lost.is_zero() => "lock free".into(),
         lost => format!("lock free, but held for {:.2} s of this sample", lost.as_secs_f64()),
     }
 }
 
-/// On a terminal, small tables stand side by side and a wide one goes on below.
-pub fn lines(sample: &LiveSample, terminal_width: Option<usize>) -> Vec<String> {
+/// The lines of one table, or of a part of one.
+pub type Block = Vec<String>;
+
+pub fn blocks_of(tables: &[SampleTable], terminal_width: Option<usize>) -> Vec<Block> {
     let width = terminal_width.unwrap_or(TerminalSize::default().columns);
-    let blocks = |table| table_blocks(table, width, terminal_width.is_none());
-    let mut bands: Vec<Vec<String>> = Vec::new();
-    for block in sample.tables.iter().flat_map(blocks) {
+    tables.iter().flat_map(|table| table_blocks(table, width, terminal_width.is_none())).collect()
+}
+
+/// On a terminal, small blocks stand side by side. An empty line goes before each band of them.
+pub fn lines(blocks: Vec<Block>, terminal_width: Option<usize>) -> Vec<String> {
+    let mut bands: Vec<Block> = Vec::new();
+    for block in blocks {
         let end = bands.last().map_or(0, |band| widest(band) + TABLE_GAP);
         match bands.last_mut() {
-            Some(band) if terminal_width.is_some() && end + widest(&block) <= width => {
+            Some(band) if terminal_width.is_some_and(|width| end + widest(&block) <= width) => {
                 band.resize(band.len().max(block.len()), String::new());
                 for (line, more) in band.iter_mut().zip(block) {
                     *line = format!("{line:<end$}{more}");
@@ -115,7 +122,7 @@ fn shown(text: &str) -> String {
     shorten(&printable(text), LONGEST_TEXT).into_owned()
 }
 
-fn widest(texts: &[String]) -> usize {
+pub fn widest(texts: &[String]) -> usize {
     texts.iter().map(|text| text.chars().count()).max().unwrap_or(0)
 }
 
@@ -133,7 +140,7 @@ fn headings(columns: &[Column]) -> (String, Vec<String>) {
     let headings = columns.iter().zip(&names).map(|(column, name)| {
         let is_second =
             |other: &Column| other != column && other.short_name() == column.short_name();
-        let is_twin = column.name.starts_with("hwrate.") && columns.iter().any(is_second);
+        let is_twin = column.is_rate() && columns.iter().any(is_second);
         format!("{}{}", if is_twin { "hwrate:" } else { "" }, name[shared..].join("."))
     });
     (first[..shared].join("."), headings.collect())
@@ -142,12 +149,8 @@ fn headings(columns: &[Column]) -> (String, Vec<String>) {
 /// The heading, the unit and the cells. They share one prefix, so that digits line up.
 fn column_texts(table: &SampleTable, index: usize, heading: String) -> Vec<String> {
     let cells = || table.rows.iter().map(|row| row.cells[index].as_ref());
-    let size = |cell: &SampleCell| match *cell {
-        SampleCell::Whole(number) => (number as f64).abs(),
-        SampleCell::Number(number) => number.abs(),
-        SampleCell::Text(_) => 0.0,
-    };
-    let largest = cells().flatten().map(size).fold(0.0, f64::max);
+    let largest =
+        cells().flatten().filter_map(SampleCell::number).map(f64::abs).fold(0.0, f64::max);
     let (divisor, unit) = readable(&table.columns[index].base_unit.unit, largest);
     let places = if matches!(&*unit, "%" | "C") { 1 } else { 2 };
     let text = |cell: Option<&SampleCell>| match cell {
@@ -162,12 +165,10 @@ fn column_texts(table: &SampleTable, index: usize, heading: String) -> Vec<Strin
 
 #[cfg(test)]
 mod tests {
-    use std::time::{Duration, UNIX_EPOCH};
-
-    use super::super::builder::SampleRow;
-    use super::super::column::Divisor;
-    use super::super::units::BaseUnit;
     use super::*;
+    use crate::cli::sample::builder::SampleRow;
+    use crate::cli::sample::column::Divisor;
+    use crate::cli::sample::units::BaseUnit;
     use crate::metric::MetricId;
 
     fn shown_in(width: usize) -> String {
@@ -183,14 +184,11 @@ mod tests {
             name: name.into(),
             cells: cells.map(|cell| cell.map(SampleCell::Number)).into(),
         };
-        let tables = vec![SampleTable {
+        let tables = [SampleTable {
             columns: vec![column("hwperf.job.read.value", "B/s"), column("hwrate.job.power", "W")],
             rows: vec![row("a", [Some(2.5e9), None]), row("b\x1b", [Some(4e7), Some(120.0)])],
         }];
-        let (elapsed, locked) = (Duration::ZERO, Default::default());
-        let (time, condition) = (UNIX_EPOCH, AgentCondition::default());
-        let sample = LiveSample { time, elapsed, locked, tables, condition, lacks_job: false };
-        let lines = lines(&sample, Some(width));
+        let lines = lines(blocks_of(&tables, Some(width)), Some(width));
         lines.iter().map(|line| format!("{line}\n")).collect()
     }
 
