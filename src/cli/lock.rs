@@ -7,6 +7,7 @@ use std::process::{ExitCode, ExitStatus};
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
+use caps::{CapSet, Capability};
 use nix::sys::signal::{SigSet, SigmaskHow};
 use parking_lot::Mutex;
 
@@ -20,6 +21,9 @@ use crate::settings::parse_duration_or_seconds;
 
 const SHORTEST_WATCH: Duration = Duration::from_millis(250);
 const LONGEST_WATCH: Duration = Duration::from_secs(30);
+
+/// Above this `perf_event_paranoid`, the kernels of Debian and Ubuntu keep perf from ordinary users.
+const MOST_PARANOID: i32 = 2;
 
 const TIMED_OUT: u8 = 124;
 pub const FAILED: u8 = 125;
@@ -46,8 +50,8 @@ pub struct Options {
     lockfile: LockfileOption,
 
     /// Take only these counters
-    #[arg(long, value_name = "COUNTERS")]
-    only: Option<Resource>,
+    #[arg(long, value_name = "COUNTERS", value_delimiter = ',')]
+    only: Vec<Resource>,
 
     /// How long to wait for the agent, such as 500ms or 2m; 0 waits for ever
     #[arg(long, value_name = "D", default_value = "30s", value_parser = parse_duration_or_seconds)]
@@ -60,6 +64,13 @@ pub struct Options {
     /// The command, with its own options
     #[arg(trailing_var_arg = true, value_hint = clap::ValueHint::CommandWithArguments)]
     command: Vec<OsString>,
+}
+
+impl Options {
+    /// It is `None` for all the counters.
+    fn only(&self) -> Option<Resource> {
+        self.only.first().copied().filter(|first| self.only.iter().all(|other| other == first))
+    }
 }
 
 struct LockFailure {
@@ -91,6 +102,9 @@ fn run_held(options: &Options) -> Result<ExitStatus, LockFailure> {
         .map_err(|error| LockFailure::new(FAILED, format!("cannot start a thread: {error}")))?;
     let hold = acquire(options)?;
     watch.lock().hold = hold;
+    if options.only() != Some(Resource::Gpu) {
+        profiling_obstacle().inspect(|obstacle| print_error(obstacle));
+    }
     let Some((program, arguments)) = command else {
         loop {
             std::thread::park();
@@ -104,6 +118,21 @@ fn run_held(options: &Options) -> Result<ExitStatus, LockFailure> {
     watch.tell_of_revocations();
     watch.hold = None;
     outcome
+}
+
+/// Says so if the kernel will refuse this user's profiler. Of a job's tasks, only the first does.
+fn profiling_obstacle() -> Option<String> {
+    let setting = std::fs::read_to_string("/proc/sys/kernel/perf_event_paranoid").ok()?;
+    let level = setting.trim().parse::<i32>().ok().filter(|&level| level > MOST_PARANOID)?;
+    let has = |capability| caps::has_cap(None, CapSet::Effective, capability).unwrap_or(false);
+    let is_exempt = has(Capability::CAP_PERFMON) || has(Capability::CAP_SYS_ADMIN);
+    let is_first_task = std::env::var("SLURM_PROCID").ok().is_none_or(|task| task == "0");
+    (is_first_task && !is_exempt).then(|| {
+        format!(
+            "warning: kernel.perf_event_paranoid is {level}, so expect the kernel to refuse perf and \
+             other CPU profilers; root can allow them with `sysctl kernel.perf_event_paranoid={MOST_PARANOID}`"
+        )
+    })
 }
 
 #[derive(Default)]
@@ -160,7 +189,7 @@ fn start_threads(command: &str, watch: Arc<Mutex<HoldWatch>>) -> io::Result<()> 
 fn acquire(options: &Options) -> Result<Option<Hold>, LockFailure> {
     let deadline = (!options.timeout.is_zero()).then(|| Instant::now() + options.timeout);
     let path = options.lockfile.named().map_err(|message| LockFailure::new(FAILED, message))?;
-    match Hold::take(&path, options.only, deadline) {
+    match Hold::take(&path, options.only(), deadline) {
         Ok(hold) => match options.lockfile.unreadable_config() {
             Some(config) if !hold.is_known_to_agent() => {
                 let (config, path) = (config.display(), path.display());

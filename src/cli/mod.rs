@@ -22,7 +22,7 @@ mod verify;
 use std::io;
 use std::process::ExitCode;
 
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{Arg, CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use output::print_error;
 
@@ -50,8 +50,19 @@ enum Command {
     Slurm(slurm::Options),
 }
 
+fn parse() -> Result<Cli, clap::Error> {
+    // This concerns only the options that take one of a few words.
+    let in_any_case = |arg: Arg| {
+        let takes_value = arg.get_action().takes_values();
+        arg.ignore_case(takes_value)
+    };
+    let command = Cli::command().mut_subcommands(|command| command.mut_args(in_any_case));
+    let words = report::flag_each_archive(std::env::args_os().collect());
+    Cli::from_arg_matches(&command.try_get_matches_from(words)?)
+}
+
 pub fn main() -> ExitCode {
-    let cli = match Cli::try_parse() {
+    let cli = match parse() {
         Ok(cli) => cli,
         Err(error)
             if error.use_stderr()

@@ -132,3 +132,57 @@ pub fn fuzz(data: &[u8]) {
         assert!(message.starts_with("f:") && !message.contains(char::is_control), "{message}");
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(text: &str) -> Result<Config, String> {
+        Config::parse(text, "a.toml".as_ref())
+    }
+
+    #[test]
+    fn a_value_as_people_type_it_is_the_clean_one() {
+        for (key, typed, clean) in [
+            ("perf.presets", "['IPC']", "['ipc']"),
+            ("perf.presets", "'ipc, Flops'", "['ipc', 'flops']"),
+            ("perf.cpus", "'Housekeeping'", "'housekeeping'"),
+            ("gpu.engine", "'NVML'", "'nvml'"),
+            ("gpu.search", "'unix:/a,b'", "['unix:/a,b']"),
+            ("gpu.fields", "'ALL'", "['all']"),
+            ("gpu.fields", "155", "[155]"),
+            ("gpu.fields", "'default,155'", "['default', 155]"),
+            ("jetson.total_rails", "'VDD_IN'", "['VDD_IN']"),
+            ("jobs.cgroups", "'/sys/fs/cgroup/job_*'", "['/sys/fs/cgroup/job_*']"),
+            ("lock.also", "'/run/a'", "['/run/a']"),
+            ("lock.group", "100", "'100'"),
+            ("lock.max_hold", "'1-00:00:00'", "'24h'"),
+            ("report.archives", "'/a'", "['/a']"),
+        ] {
+            let [typed, clean] =
+                [typed, clean].map(|value| parse(&format!("{key} = {value}")).unwrap());
+            assert_eq!(typed, clean, "{key}");
+            assert_ne!(typed, Config::default(), "{key}");
+        }
+    }
+
+    #[test]
+    fn a_bad_item_of_a_list_is_named_with_its_line() {
+        for (text, cause) in [
+            (
+                "[perf]\npresets = [\n'ipc',\n'Flop']",
+                "a.toml:4: unknown value `flop`; did you mean `flops`?",
+            ),
+            (
+                "[perf]\npresets = true",
+                "a.toml:2: invalid type: boolean `true`, expected a value in quotes",
+            ),
+            ("[jobs]\ncgroups = 'job_*'", "a.toml:2: \"job_*\" is not the absolute path"),
+            ("[jobs]\nkeep_ended = '5M'", "a.toml:2: \"5M\" could be minutes or months"),
+            ("[lock]\ngroup = -1", "a.toml:2: expected a group's name in quotes, or its gid"),
+        ] {
+            let error = parse(text).unwrap_err();
+            assert!(error.starts_with(cause), "{error}");
+        }
+    }
+}

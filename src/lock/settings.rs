@@ -15,6 +15,7 @@ use crate::settings::{self, FilePath};
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
     path: Option<FilePath>,
+    #[serde(deserialize_with = "settings::list")]
     also: Vec<FilePath>,
     pub keep_energy: bool,
     group: Option<LockGroup>,
@@ -30,17 +31,28 @@ fn max_hold<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Duratio
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(try_from = "String")]
+#[serde(try_from = "GroupAsWritten")]
 pub struct LockGroup {
     pub name: String,
     pub gid: u32,
 }
 
-impl TryFrom<String> for LockGroup {
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected a group's name in quotes, or its gid")]
+enum GroupAsWritten {
+    Name(String),
+    Gid(u32),
+}
+
+impl TryFrom<GroupAsWritten> for LockGroup {
     type Error = String;
 
     /// A number needs no name service, which may be down.
-    fn try_from(name: String) -> Result<Self, String> {
+    fn try_from(written: GroupAsWritten) -> Result<Self, String> {
+        let name = match written {
+            GroupAsWritten::Name(name) => name,
+            GroupAsWritten::Gid(gid) => gid.to_string(),
+        };
         if let Some(gid) = name.parse().ok().filter(|&gid| gid != u32::MAX) {
             return Ok(Self { name, gid });
         }

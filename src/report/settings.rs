@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use serde::{Deserialize, Deserializer, Serialize, de::Error};
+use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::settings::AbsolutePath;
 
@@ -49,18 +49,7 @@ impl Default for Settings {
 }
 
 fn paths<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<PathBuf>, D::Error> {
-    #[derive(Deserialize)]
-    #[serde(untagged, expecting = "expected a path in quotes, or a list of them")]
-    enum Paths {
-        One(PathBuf),
-        Several(Vec<PathBuf>),
-    }
-    let paths = match Paths::deserialize(deserializer)? {
-        Paths::One(path) => vec![path],
-        Paths::Several(paths) => paths,
-    };
-    let absolute = |path| AbsolutePath::try_from(path).map(|path| path.0).map_err(D::Error::custom);
-    paths.into_iter().map(absolute).collect()
+    Ok(crate::settings::list(deserializer)?.into_iter().map(|AbsolutePath(path)| path).collect())
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]

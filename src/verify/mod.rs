@@ -36,14 +36,18 @@ const LOCK_TIMEOUT: Duration = Duration::from_secs(30);
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 #[value(rename_all = "snake_case")]
 pub enum Workload {
+    #[value(alias = "page-faults")]
     PageFaults,
+    #[value(alias = "cpu-time")]
     CpuTime,
     Instructions,
     Cycles,
+    #[value(alias = "ref-cycles")]
     RefCycles,
     Flops,
     Memory,
     Energy,
+    #[value(alias = "hand-over")]
     HandOver,
     Gpu,
 }

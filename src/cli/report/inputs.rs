@@ -47,7 +47,7 @@ impl JobFilter {
             && self.array.as_deref().is_none_or(|wanted| array == Some(wanted))
             && (self.users.is_empty() || self.users.iter().any(|user| job.is_owned_by(user)))
             // Old archives do not name the cluster.
-            && self.cluster.as_ref().zip(job.cluster.as_ref()).is_none_or(|(a, b)| a == b)
+            && self.cluster.as_ref().zip(job.cluster.as_ref()).is_none_or(|(a, b)| a.eq_ignore_ascii_case(b))
     }
 }
 

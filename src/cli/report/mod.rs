@@ -1,5 +1,6 @@
 //! `hwperf report`.
 
+mod arguments;
 mod inputs;
 mod job;
 mod save;
@@ -20,6 +21,7 @@ use crate::report::show::{
     Figures, Gaps, Report, ReportContent, Single, csv, json, page, terminal,
 };
 use crate::report::{Settings, TimeSpan};
+pub use arguments::flag_each_archive;
 use inputs::{Inputs, JobFilter};
 use job::JobRequest;
 
@@ -138,7 +140,7 @@ impl Options {
         JobFilter {
             job: self.job.clone().or(self.job_option.clone()),
             array: array.map(String::from),
-            users: self.user.clone(),
+            users: self.user.iter().flat_map(|name| arguments::spellings(name)).collect(),
             cluster: self.cluster.clone(),
         }
     }
@@ -146,7 +148,9 @@ impl Options {
     fn paths(&self, settings: &Settings) -> Vec<PathBuf> {
         let given = [&self.archives, &settings.archives].into_iter().find(|it| !it.is_empty());
         let default = || vec![pcp_env::path("PCP_ARCHIVE_DIR", "/var/log/pcp/pmlogger")];
-        given.cloned().unwrap_or_else(default)
+        given.map_or_else(default, |paths| {
+            paths.iter().flat_map(|path| arguments::matches(path)).collect()
+        })
     }
 
     /// The agent's config may be closed to users, and a slip in it should cost nobody a report.

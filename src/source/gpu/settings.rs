@@ -24,16 +24,22 @@ const LONGEST_SOCKET_PATH: usize = 107;
 pub struct Settings {
     pub engine: EngineChoice,
     /// Where `auto` looks for a running engine.
+    #[serde(deserialize_with = "crate::settings::list")]
     pub search: Vec<EngineAddress>,
     library: Option<Program>,
     nvml_library: Option<Program>,
     hostengine: Option<Program>,
     pub interval: Interval,
+    #[serde(deserialize_with = "fields")]
     pub fields: Option<Vec<FieldChoice>>,
     pub fields_csv: Option<AbsolutePath>,
     pub health: bool,
     pub processes: bool,
     pub policy: PolicyLimits,
+}
+
+fn fields<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Vec<FieldChoice>>, D::Error> {
+    crate::settings::names(input).map(Some)
 }
 
 impl Default for Settings {
@@ -92,7 +98,7 @@ impl TryFrom<String> for EngineChoice {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
-        Ok(match text.as_str() {
+        Ok(match text.to_lowercase().as_str() {
             "auto" => Self::Auto,
             "embedded" => Self::Embedded,
             "spawn" => Self::Spawn,

@@ -53,7 +53,7 @@ fn period<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Err
 }
 
 fn distinct_names<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {
-    let names = Vec::<String>::deserialize(deserializer)?;
+    let names: Vec<String> = crate::settings::names(deserializer)?;
     let mut seen = std::collections::BTreeSet::new();
     match names.iter().find(|name| !seen.insert(*name)) {
         Some(name) => Err(D::Error::custom(format!("the rail {name:?} would be counted twice"))),

@@ -5,7 +5,7 @@ use std::path::{Component, Path, PathBuf};
 use std::time::Duration;
 
 use glob::Pattern;
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer, de::Error};
 
 pub const MAX_JOBS: usize = 2048;
 pub const DEFAULT_KEEP_ENDED: Duration = Duration::from_secs(300);
@@ -66,18 +66,18 @@ impl Settings {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(try_from = "Vec<Glob>")]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Globs(pub Vec<Glob>);
 
-impl TryFrom<Vec<Glob>> for Globs {
-    type Error = String;
-
-    fn try_from(globs: Vec<Glob>) -> Result<Self, String> {
-        if globs.len() > MAX_GLOBS {
-            return Err(format!("{} patterns are too many; the limit is {MAX_GLOBS}", globs.len()));
+impl<'de> Deserialize<'de> for Globs {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        let globs = crate::settings::list(input)?;
+        match globs.len() {
+            ..=MAX_GLOBS => Ok(Self(globs)),
+            count => Err(D::Error::custom(format!(
+                "{count} patterns are too many; the limit is {MAX_GLOBS}"
+            ))),
         }
-        Ok(Self(globs))
     }
 }
 

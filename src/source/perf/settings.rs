@@ -17,6 +17,7 @@ const LONGEST_NAME: usize = 128;
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
     /// `None` stands for [`Preset::DEFAULT`], and top-down where that is free.
+    #[serde(deserialize_with = "presets")]
     pub(super) presets: Option<Vec<Preset>>,
     #[serde(deserialize_with = "crate::settings::duration")]
     pub(super) min_interval: Duration,
@@ -68,6 +69,10 @@ impl Settings {
         }
         served
     }
+}
+
+fn presets<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Vec<Preset>>, D::Error> {
+    crate::settings::keywords(input).map(Some)
 }
 
 /// The events of a list have names of their own, which must be few, short and no other entry's.
@@ -152,8 +157,10 @@ impl TryFrom<CpusAsWritten> for CpuSelection {
 
     fn try_from(written: CpusAsWritten) -> Result<Self, String> {
         let list: CpuList = match written {
-            CpusAsWritten::Text(text) if text.trim() == "all" => return Ok(Self::All),
-            CpusAsWritten::Text(text) if text.trim() == "housekeeping" => {
+            CpusAsWritten::Text(text) if text.trim().eq_ignore_ascii_case("all") => {
+                return Ok(Self::All);
+            }
+            CpusAsWritten::Text(text) if text.trim().eq_ignore_ascii_case("housekeeping") => {
                 return Ok(Self::Housekeeping);
             }
             CpusAsWritten::Text(text) => text.parse()?,

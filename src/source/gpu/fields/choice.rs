@@ -22,7 +22,7 @@ impl FieldChoice {
     /// As `parse`, but an unknown name is `Err(None)`, with no search for a likely spelling.
     pub fn find(word: &str) -> Result<Self, Option<String>> {
         let by_number = word.starts_with(|c: char| c.is_ascii_digit() || c == '-');
-        let id = match word {
+        let id = match word.to_lowercase().as_str() {
             "default" => return Ok(Self::Default),
             "all" => return Ok(Self::All),
             _ if by_number => {

@@ -1,52 +1,18 @@
-//! What the sections of the config share: durations, paths, and the files that they name.
+//! What the sections of the config share: durations, lists, paths, and the files that they name.
+
+mod durations;
+mod lists;
 
 use std::collections::BTreeMap;
 use std::io;
-use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
-use humantime::format_duration;
-use serde::{Deserialize, Deserializer, de::Error};
+use serde::Deserialize;
 
 use crate::os::{fs, trust};
 use crate::text::printable;
-
-/// Keeps sums with an `Instant` far from overflow.
-const LONGEST: Duration = Duration::from_secs(366 * 24 * 3600);
-
-/// A duration as people write it: `10ms`, `1.5s`, `2m 30s`.
-pub fn parse_duration(text: &str) -> Result<Duration, String> {
-    match humantime::parse_duration(text.trim()) {
-        Ok(duration) if duration <= LONGEST => Ok(duration),
-        Ok(_) => Err(format!("{text:?} is longer than a year")),
-        Err(_) => Err(format!("{text:?} is not a duration such as \"10ms\" or \"2s\"")),
-    }
-}
-
-/// On a command line a number without a unit is seconds: `.5`, and the 30 of `1m30`.
-pub fn parse_duration_or_seconds(text: &str) -> Result<Duration, String> {
-    let number = text.trim().parse::<f64>().map(|seconds| seconds.to_string());
-    let in_seconds = format!("{}s", number.as_deref().unwrap_or(text));
-    parse_duration(text).or_else(|error| parse_duration(&in_seconds).or(Err(error)))
-}
-
-/// For `#[serde(deserialize_with = "crate::settings::duration")]`.
-pub fn duration<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
-    let text = String::deserialize(deserializer)
-        .map_err(|_| D::Error::custom("expected a duration in quotes, such as \"10ms\""))?;
-    parse_duration(&text).map_err(D::Error::custom)
-}
-
-pub fn duration_within<'de, D: Deserializer<'de>>(
-    deserializer: D,
-    range: RangeInclusive<Duration>,
-) -> Result<Duration, D::Error> {
-    let (least, most) = (format_duration(*range.start()), format_duration(*range.end()));
-    Some(duration(deserializer)?)
-        .filter(|duration| range.contains(duration))
-        .ok_or_else(|| D::Error::custom(format!("must be from {least} to {most}")))
-}
+pub use durations::{duration, duration_within, parse_duration_or_seconds, read_duration};
+pub use lists::{keywords, list, names};
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(try_from = "PathBuf")]
