@@ -24,6 +24,7 @@ mod gate;
 mod locks;
 mod observation;
 mod observe;
+mod place;
 mod protocol;
 mod record;
 mod settings;

@@ -8,7 +8,8 @@ use nix::unistd::Group;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 
-use crate::os::{fs, pcp_env};
+use super::place;
+use crate::os::fs;
 use crate::settings::{self, FilePath};
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -100,24 +101,19 @@ impl LockPolicy {
     }
 }
 
-pub(super) fn default_lockfile() -> PathBuf {
-    lockfile_of("hwperf")
-}
-
-fn lockfile_of(agent: &str) -> PathBuf {
-    pcp_env::pmdas_dir().join(agent).join("perflock")
-}
-
 impl Settings {
+    /// The lockfile that a user's command takes, given the config's `path`.
     pub fn main_lockfile(path: Option<FilePath>) -> PathBuf {
-        path.map_or_else(default_lockfile, |path| path.0)
+        place::for_user(path.map_or_else(place::usual_lockfile, |path| path.0))
     }
 
     /// An agent that stands in for another one honours that one's lockfile too.
     pub fn policy(&self, replaced_agent: Option<&str>) -> LockPolicy {
-        let mut paths = vec![Self::main_lockfile(self.path.clone())];
+        let main = self.path.clone().map_or_else(place::usual_lockfile, |path| path.0);
         let also = self.also.iter().map(|path| path.0.clone());
-        for path in also.chain(replaced_agent.map(lockfile_of)) {
+        let named = [main].into_iter().chain(also).chain(replaced_agent.map(place::lockfile_of));
+        let mut paths = Vec::new();
+        for path in named.map(place::for_agent) {
             if !paths.contains(&path) {
                 paths.push(path);
             }

@@ -11,6 +11,10 @@ pub fn sysconf_dir() -> PathBuf {
     path("PCP_SYSCONF_DIR", "/etc/pcp")
 }
 
+pub fn run_dir() -> PathBuf {
+    path("PCP_RUN_DIR", "/run/pcp")
+}
+
 /// Where the agent keeps what must outlive it.
 pub fn state_dir() -> PathBuf {
     path("PCP_VAR_DIR", "/var/lib/pcp").join("config/hwperf")

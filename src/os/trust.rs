@@ -42,7 +42,7 @@ fn walk(reached: &mut PathBuf, path: &Path, links_left: &mut usize) -> io::Resul
             _ => reached.push(component),
         }
         let metadata = fs::symlink_metadata(&reached)?;
-        if let Some(weakness) = weakness(&metadata) {
+        if let Some(weakness) = weakness(&metadata).filter(|_| !is_run_dir(&metadata)) {
             let message = format!("not trusted, because {} {weakness}", reached.display());
             return Err(io::Error::new(io::ErrorKind::PermissionDenied, message));
         }
@@ -54,6 +54,15 @@ fn walk(reached: &mut PathBuf, path: &Path, links_left: &mut usize) -> io::Resul
         }
     }
     Ok(())
+}
+
+/// PCP's run directory belongs to PCP's own user, who runs pmcd and so starts the agent. Like a
+/// sticky directory it may be passed through, and what lies in it is still checked.
+fn is_run_dir(metadata: &Metadata) -> bool {
+    let is_same = |other: Metadata| (other.dev(), other.ino()) == (metadata.dev(), metadata.ino());
+    metadata.is_dir()
+        && metadata.mode() & libc::S_IWOTH == 0
+        && fs::metadata(super::pcp_env::run_dir()).is_ok_and(is_same)
 }
 
 fn weakness(metadata: &Metadata) -> Option<String> {

@@ -125,7 +125,7 @@ impl Upkeep {
         }
         let lockfile = self.track(&real, &real, FileRole::Lockfile)?;
         if let Some(name) = sys::network_file_system(&self.files.all[lockfile].file) {
-            let advice = "set lock.path to a file that is local to this node";
+            let advice = "a lockfile must be local to the node, as one under /run/pcp is";
             self.condition.problems.push(format!("{} is on {name}; {advice}", path.display()));
         }
         let Some(owner) = self.owner else { return Ok(()) };
