@@ -29,7 +29,7 @@ strip %{buildroot}/usr/bin/hwperf %{buildroot}%{home}/pmdahwperf
 install -m 644 -t %{buildroot}/etc/pcp/hwperf %{buildroot}%{home}/shipped/config/hwperf.toml
 install -D -m 644 -t %{buildroot}/usr/share/licenses/hwperf "%{repo}/LICENSE"
 
-%pre -f "%{repo}/packaging/scripts/before-install"
+%pre -f "%{hwperf_before_install}"
 
 %posttrans -f "%{repo}/packaging/scripts/after-install"
 

@@ -26,7 +26,7 @@ Row = dict[str, float | None]
 
 
 def install(pmcd: Pmcd) -> None:
-    """Links each file as Install does. Call it after `start`."""
+    """Puts each file where Install does. Call it after `start`."""
     places = {
         DERIVED: "var/config/derived",
         "pmchart": "var/config/pmchart",

@@ -9,6 +9,7 @@ mod manual;
 mod options;
 mod output;
 mod prometheus;
+mod rates;
 mod report;
 mod sample;
 mod setup;
@@ -46,6 +47,7 @@ enum Command {
     Report(report::Options),
     Trace(trace::Options),
     Prometheus(prometheus::Options),
+    Rates(rates::Options),
     Setup(setup::Options),
     Slurm(slurm::Options),
 }
@@ -87,6 +89,7 @@ pub fn main() -> ExitCode {
         Command::Report(options) => report::run(options),
         Command::Trace(options) => Ok(trace::run(options)),
         Command::Prometheus(options) => prometheus::run(options),
+        Command::Rates(options) => rates::run(options),
         Command::Setup(options) => setup::run(options, Cli::command()),
         Command::Slurm(options) => slurm::run(options),
     };

@@ -2,14 +2,15 @@
 //! gives a whole agent. `Install` and the packages get their files the same way.
 
 use std::collections::BTreeMap;
-use std::fs::{self, DirBuilder};
-use std::io;
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, Read};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 
 use clap_complete::Shell;
 
+use super::output::file::{about, check_replaceable};
 use super::output::{CommandResult, print_lines};
 use super::{manual, trace};
 use crate::os::{self, pcp_env};
@@ -38,28 +39,52 @@ type SetupFiles = BTreeMap<PathBuf, (u32, Vec<u8>)>;
 
 pub fn run(options: Options, cli: clap::Command) -> CommandResult {
     let dir = options.dir.unwrap_or_else(|| pcp_env::pmdas_dir().join("hwperf"));
-    refuse_foreign(&dir)?;
     let files = files(&cli)?;
+    if dir.join("Install").is_symlink() {
+        return Err(format!(
+            "{}: belongs to the hwperf package; upgrade that instead",
+            dir.display()
+        )
+        .into());
+    }
+    let is_earlier_output = dir.join(SHIPPED).join("config/hwperf.toml").exists();
+    if is_earlier_output { keep_edits(&dir) } else { refuse_foreign(&dir, &files) }?;
     for (name, (mode, contents)) in &files {
         write(&dir.join(name), *mode, contents)?;
     }
-    prune(&dir, Path::new(SHIPPED), &files)?;
+    if is_earlier_output {
+        prune(&dir, Path::new(SHIPPED), &files)?;
+    }
     print_lines(&[format!("Now run: sudo {}", dir.join("Install").display())])?;
     Ok(ExitCode::SUCCESS)
 }
 
-fn refuse_foreign(dir: &Path) -> io::Result<()> {
-    let in_use = fs::read_dir(dir).is_ok_and(|mut entries| entries.next().is_some());
-    let ours = dir.ends_with("hwperf") || dir.join("pmdahwperf").exists();
-    if in_use && !ours {
-        Err(with_path(dir, &io::Error::other("holds other files; name a new or empty directory")))
-    } else if dir.join("Install").is_symlink() {
-        Err(with_path(
-            dir,
-            &io::Error::other("belongs to the hwperf package; upgrade that instead"),
-        ))
-    } else {
-        Ok(())
+/// A PMDA directory that has not been set up may hold an admin's `domain.h`, or a lockfile.
+fn refuse_foreign(dir: &Path, files: &SetupFiles) -> Result<(), String> {
+    let in_use = |dir: &Path| fs::read_dir(dir).is_ok_and(|mut entries| entries.next().is_some());
+    if in_use(dir) && !dir.ends_with("hwperf") {
+        return Err(format!("{}: holds other files; name a new or empty directory", dir.display()));
+    }
+    files.iter().try_for_each(|(name, (_, contents))| {
+        // An attempt that was interrupted has left some of the files.
+        let is_same = |mut file: File| {
+            let mut found = Vec::new();
+            file.read_to_end(&mut found).is_ok() && found == *contents
+        };
+        check_replaceable(&dir.join(name), "from an earlier `hwperf setup`", is_same)
+    })
+}
+
+fn keep_edits(dir: &Path) -> Result<(), String> {
+    let script = concat!(include_str!("../../packaging/scripts/keep-edits"), r#"keep_edits "$0""#);
+    let dir = PathBuf::from_iter(std::path::absolute(dir).map_err(about(dir))?.components());
+    let status = Command::new("/bin/sh").args(["-c", script]).arg(&dir).status();
+    match status.is_ok_and(|status| status.success()) {
+        true => Ok(()),
+        false => Err(format!(
+            "{}: nothing was replaced, since edited drop-ins could not be kept",
+            dir.display()
+        )),
     }
 }
 
@@ -84,6 +109,7 @@ fn files(cli: &clap::Command) -> io::Result<SetupFiles> {
         ship(&grouped(name), contents);
     }
     ship("include/hwperf_cuda.h", trace::HEADER);
+    ship("perfevent-rules", include_bytes!("../../packaging/scripts/perfevent-rules"));
     ship("selinux/hwperf.cil", include_bytes!("../../packaging/selinux/hwperf.cil"));
     ship("selinux/hwperf.te", include_bytes!("../../packaging/selinux/hwperf.te"));
     ship("share/man/man1/hwperf.1", &manual::page(cli.clone())?);

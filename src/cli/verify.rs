@@ -1,13 +1,18 @@
 //! `hwperf verify`: its options and its table.
 
+use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::ValueEnum;
 
 use super::options::{ConfigOption, SysrootOption};
+use super::output::file::OutputKind;
 use super::output::{CommandResult, print_json, print_lines};
 use crate::verify::{Judgement, Verdict, Verification, Workload, capture};
+
+const CAPTURE: OutputKind =
+    OutputKind { name: "an earlier capture", beginning: "# Captured by hwperf " };
 
 /// Run work of known size, and compare hwperf's readings with it
 ///
@@ -41,8 +46,11 @@ pub struct Options {
 pub fn run(options: Options) -> CommandResult {
     let (config, sysroot) = (options.config.file().load()?, options.sysroot.get()?);
     if let Some(file) = options.capture {
-        std::fs::write(&file, capture::describe(&config, &sysroot))
-            .map_err(|error| format!("{}: {error}", file.display()))?;
+        let tree = capture::describe(&config, &sysroot);
+        match file.as_os_str() == "-" {
+            true => io::stdout().write_all(tree.as_bytes())?,
+            false => CAPTURE.write(&file, &tree)?,
+        }
         return Ok(ExitCode::SUCCESS);
     }
     let workloads =

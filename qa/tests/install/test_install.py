@@ -1,6 +1,7 @@
 """Install and Remove, for real: against the machine's own PCP, in a throw-away copy of its root."""
 
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -55,22 +56,28 @@ def test_install_reinstall_and_remove(node):
     node.wait_for_values("hwperf.event.switches.value")
     pmid = node.output("pminfo -m hwperf.event.switches.value")
     own = next(iter(drop_ins()))
-    node.run(f"rm {own}; echo '# mine' >{own}")
+    edited = "/var/lib/pcp/config/pmieconf/hwperf/lock_held"
+    node.run(f"rm {own}; echo '# mine' >{own}; echo '# mine' >>{edited}")
+    edits = node.output(f"cat {own} {edited}")
     node.run(f"{AS_NOBODY} flock -s {PMDA}/perflock sleep 600 & echo $! >/run/job")
     inodes = node.lock_inodes()
-    assert f"Keeping your {own}" in node.output(f"cd {PMDA}; ./Install --user pcp")
+    # SIGPIPE is ignored, as in a systemd service.
+    output = node.output(f"trap '' PIPE; cd {PMDA}; ./Install --user pcp")
+    assert re.findall(r"Keeping your (.*)\.", output) == [own, edited] and "error" not in output
     assert node.lock_inodes() == inodes
     assert node.output("pmprobe -v hwperf.lock.held") == "hwperf.lock.held 2 1 1"
     node.run("pkill -P $(cat /run/job)")
     node.wait_for_values("hwperf.event.switches.value")
     assert node.output("ps -o user= -C pmdahwperf") == "pcp"
+    node.run("pminfo -d hwrate.event.switches | grep 'Data Type'")
 
     # An upgrade keeps the options, and takes away what the new version no longer ships.
     dropped = f"{PMDA}/shipped/config/pmrep/old.conf"
-    node.run(f"touch {dropped}; ln -s {dropped} /etc/pcp/pmrep")
+    node.run(f"touch {dropped}; cp {dropped} /etc/pcp/pmrep")
+    node.run(f"sha256sum /etc/pcp/pmrep/old.conf >>{PMDA}/drop-ins.sha256")
     node.run(INSTALL)
     assert node.agent_line()[5:] == ["-d", "417", "-U", "pcp"]
-    assert not node.succeeds(f"test -e {dropped} -o -L /etc/pcp/pmrep/old.conf")
+    assert not node.succeeds(f"test -e {dropped} -o -e /etc/pcp/pmrep/old.conf")
     assert node.output("pminfo -m hwperf.event.switches.value") == pmid
 
     state = node.output(f"find {STATE} -type f -exec md5sum {{}} +")
@@ -83,7 +90,12 @@ def test_install_reinstall_and_remove(node):
     assert node.output(f"find {STATE} -type f -exec md5sum {{}} +") == state
     assert node.lock_inodes() == inodes
     kept = (PMDA, STATE, "/etc/pcp/hwperf", "/var/log/pcp/pmcd/")
-    assert {path for path in node.traces() if not path.startswith(kept)} == {own}
+    assert {path for path in node.traces() if not path.startswith(kept)} == {
+        own,
+        edited,
+        os.path.dirname(edited),
+    }
+    assert node.output(f"cat {own} {edited}") == edits
     node.run(f"cd {PMDA}; ./Remove")
 
 
@@ -148,18 +160,28 @@ def test_drop_ins_follow_the_version_of_pcp(node):
 
     node.run(f"sed -i '$d' {groups}/agent")
     assert f"Keeping your {groups}/agent" in node.output(f"{as_new}; {PMDA}/Install")
-    assert node.output(f"find {groups} {derived} -type f") == f"{groups}/agent"
+    node.run(f"grep -q '(oneline)' {derived}")
     assert node.output("pminfo hwrate") == names
 
     for version, directory in ("6.2.2", "derived-6.2.2"), ("6.2.1", "derived"):
         assert "Keeping your /var/lib/pcp/config/derived" not in node.output(
             f"{AS_PCP}{version}/' /etc/pcp.conf; {PMDA}/Install"
         )
-        assert node.output(f"readlink {derived}").endswith(f"/{directory}/hwperf.conf")
+        node.run(f"cmp {derived} {REPO}/config/{directory}/hwperf.conf")
 
     node.run(f"{as_old}; {PMDA}/Install; {PMDA}/Remove")
     assert node.output(f"ls {groups}") == "agent"
     assert not node.succeeds(f"test -e {derived}")
+
+
+def test_an_edit_through_an_earlier_releases_link_outlasts_setup_and_install(node):
+    edited, unedited = "/etc/pcp/pmrep/hwperf.conf", "/etc/pcp/dstat/hwperf"
+    node.run(f"{BIN}/hwperf setup")
+    for place in edited, unedited:
+        node.run(f"ln -s {PMDA}/shipped/config/{place.removeprefix('/etc/pcp/')} {place}")
+    node.run(f"echo '# mine' >>{edited}; {BIN}/hwperf setup {PMDA}/")
+    assert re.findall(r"Keeping your (.*)\.", node.output(f"{PMDA}/Install")) == [edited]
+    assert node.output(f"tail -1 {edited}; find {edited} {unedited} -type l") == "# mine"
 
 
 def test_a_lockfile_keeps_the_group_and_mode_that_it_has(node):

@@ -69,6 +69,8 @@ def test_deb_installs_serves_upgrades_and_purges(node, packages):
     node.wait_for_values("hwperf.event.switches.value")
     node.run(f"flock -s {PMDA}/perflock sleep 600 & echo $! >/run/job")
     inodes, agent = node.lock_inodes(), node.output("pgrep pmdahwperf")
+    view = "/etc/pcp/pmrep/hwperf.conf"
+    node.run(f"echo '# mine' >>{view}")
     node.run(f"dpkg -i {packages}/hwperf_*-2_*.deb")
     assert node.output("pgrep pmdahwperf") != agent
     assert node.output(f"cat {CONFIG}") == SWITCHES.strip()
@@ -81,7 +83,8 @@ def test_deb_installs_serves_upgrades_and_purges(node, packages):
     assert not node.succeeds("pminfo hwperf")
     node.run(f"test -s {CONFIG}; ls {STATE}/*")
     node.run("dpkg -P hwperf")
-    assert node.traces() == before
+    assert node.traces() == before | {view}
+    assert node.output(f"tail -1 {view}") == "# mine"
     assert node.agent_line() == []
     node.wait_for_values("kernel.all.load")
 

@@ -143,7 +143,9 @@ def test_edited_alerts_are_kept(tmp_path):
     [
         (["--csv", "/nonexistent.csv"], "/nonexistent.csv: No such file"),
         (["--csv", REPO / "LICENSE"], "selects no field"),
-        (["node[1-4]"], "expected one HOST"),
+        (["node[1-4"], "expected hosts such as"),
+        (["n1,n2:x"], "expected HOST or HOST:PORT"),
+        (["--names", 'a"b'], "expected a PCP name"),
         (["-t", "500ms"], "whole seconds"),
         (["--prefix", "a-b"], "a name has letters"),
     ],

@@ -205,11 +205,15 @@ def test_kept_energy_has_a_value_inside_the_lock(pmcd):
     assert_true_or_none(watts, 200)
 
 
-def test_a_real_kernel_counter_by_the_manuals_recipe(pmcd, root):
+def test_a_real_kernel_counter_by_its_generated_rate(pmcd, root):
     pmcd.start('[gpu]\nengine = "off"\n[perf.events]\nclock = "cpu-clock"\n')
     dropins.install(pmcd)
-    [recipe] = re.findall(r"(?m)^hwrate\.event\.l1 = .*$", (REPO / "docs/views.md").read_text())
-    (pmcd.dir / "var/config/derived/site.conf").write_text(recipe.replace(".l1", ".clock") + "\n")
+    rates = pmcd.dir / "var/config/derived/hwperf-events.conf"
+    rates.write_text(pmcd.tool("rates").stdout)
+    assert pmcd.tool("rates").stdout == rates.read_text()
+    # A name that the site has defined itself is not defined again.
+    rates.rename(rates.with_name("site.conf"))
+    assert pmcd.tool("rates").stdout == ""
     values = pmval(pmcd, "hwrate.event.clock", "cpu0", "-a", record(pmcd), "-t", 0.3)
     assert_true_or_none(values, 1e9)
     assert longest_gap(values) >= LONG / 0.3

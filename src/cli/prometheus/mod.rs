@@ -3,28 +3,35 @@
 mod names;
 mod rules;
 
+use std::collections::BTreeSet;
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
 use serde_json::json;
 
 use super::options::ConfigOption;
+use super::output::file::{OutputKind, about};
 use super::output::{CommandResult, print_error, print_lines};
 use crate::settings::parse_duration_or_seconds;
+use crate::slurm::hostlist;
 use crate::source::gpu::exporter::ExporterFields;
 use crate::text;
 
 const SCRAPE: &str = include_str!("scrape.yml");
 const ALERTS: &str = include_str!("../../../config/prometheus/hwperf-alerts.yml");
+const GENERATED: OutputKind = OutputKind {
+    name: "an earlier output of `hwperf prometheus`",
+    beginning: "# Written by `hwperf prometheus`",
+};
 const PMPROXY_PORT: u16 = 44322;
 
 /// Write a Prometheus scrape config, alerts, and rules that give dcgm-exporter's series
 ///
 /// hwperf.yml scrapes the nodes through pmproxy. hwperf-dcgm.yml records the DCGM_FI series, with
 /// the exporter's names, units and labels, for the GPU fields of the config or of a counter CSV.
-/// Both are replaced. hwperf-alerts.yml is yours to edit, and is written only if it is missing.
+/// Both replace an earlier output. hwperf-alerts.yml is yours to edit, and is written only if it is missing.
 #[derive(clap::Args)]
 pub struct Options {
     #[command(flatten)]
@@ -50,33 +57,47 @@ pub struct Options {
     #[arg(long, value_parser = name_prefix)]
     prefix: Option<String>,
 
-    /// The nodes, each as HOST or HOST:PORT
-    #[arg(value_name = "NODE", default_value = "localhost", value_parser = address)]
-    nodes: Vec<String>,
+    /// Also scrape these metrics or subtrees, such as hwperf.event,kernel.all.load
+    #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = metric_name)]
+    names: Vec<String>,
+
+    /// The nodes, each as HOST or HOST:PORT, or lists of them such as n1,n2 or 'node[01-04]'
+    #[arg(value_name = "NODE", default_value = "localhost", value_parser = addresses)]
+    nodes: Vec<Addresses>,
+}
+
+#[derive(Clone)]
+struct Addresses(Vec<String>);
+
+impl Options {
+    /// Each node once, in the order given.
+    fn nodes(&self) -> Vec<&String> {
+        let mut seen = BTreeSet::new();
+        self.nodes.iter().flat_map(|list| &list.0).filter(|node| seen.insert(*node)).collect()
+    }
 }
 
 pub fn run(options: Options) -> CommandResult {
     let fields = chosen_fields(&options)?;
     let prefix = options.prefix.as_deref().unwrap_or_default();
+    let names = names::list(&fields, &options.names);
+    let [scrape, rules, alerts] = ["hwperf.yml", "hwperf-dcgm.yml", "hwperf-alerts.yml"]
+        .map(|name| options.output.join(name));
     let mut files = vec![
-        ("hwperf.yml", scrape_config(&options, &fields)),
-        ("hwperf-dcgm.yml", rules::file(&fields, prefix, options.interval)),
+        (&scrape, scrape_config(&options, &names)),
+        (&rules, rules::file(&fields, prefix, options.interval)),
     ];
-    let alerts = "hwperf-alerts.yml";
-    files.extend((!options.output.join(alerts).exists()).then(|| (alerts, ALERTS.to_owned())));
+    files.extend((!alerts.exists()).then(|| (&alerts, ALERTS.to_owned())));
+    files.iter().try_for_each(|(path, _)| GENERATED.check(path))?;
+    let earlier = text::read_file(&scrape).unwrap_or_default();
     fs::create_dir_all(&options.output).map_err(about(&options.output))?;
-    let mut written = Vec::new();
-    for (name, text) in files {
-        let path = options.output.join(name);
-        fs::write(&path, text).map_err(about(&path))?;
-        written.push(path.display().to_string());
+    files.iter().try_for_each(|(path, text)| GENERATED.write(path, text))?;
+    if let dropped @ [_, ..] = &names::dropped(&earlier, &names)[..] {
+        let advice = format!("to keep them, add --names {}", dropped.join(","));
+        print_error(format!("warning: {} had more names before; {advice}", scrape.display()));
     }
-    print_lines(&written)?;
+    print_lines(&Vec::from_iter(files.iter().map(|(path, _)| path.display().to_string())))?;
     Ok(ExitCode::SUCCESS)
-}
-
-fn about(path: &Path) -> impl Fn(std::io::Error) -> String {
-    move |error| format!("{}: {error}", path.display())
 }
 
 fn chosen_fields(options: &Options) -> Result<ExporterFields, String> {
@@ -99,20 +120,22 @@ fn chosen_fields(options: &Options) -> Result<ExporterFields, String> {
     }
 }
 
-fn scrape_config(options: &Options, fields: &ExporterFields) -> String {
+fn scrape_config(options: &Options, names: &str) -> String {
     let targets = match &options.proxy {
-        None => json!(Vec::from_iter(options.nodes.iter().map(|node| with_port(node)))).to_string(),
+        None => {
+            json!(Vec::from_iter(options.nodes().iter().map(|node| with_port(node)))).to_string()
+        }
         Some(proxy) => format!(
             "{}\n    relabel_configs:\n      \
              - {{source_labels: [__address__], target_label: __param_hostspec}}\n      \
              - {{source_labels: [__address__], target_label: instance}}\n      \
              - {{target_label: __address__, replacement: {}}}",
-            json!(options.nodes),
+            json!(options.nodes()),
             json!(with_port(proxy)),
         ),
     };
     SCRAPE
-        .replace("$NAMES", &names::list(fields))
+        .replace("$NAMES", names)
         .replace("$SECONDS", &options.interval.as_secs().to_string())
         .replace("$NODES", &targets)
 }
@@ -133,7 +156,28 @@ fn address(text: &str) -> Result<String, &'static str> {
     };
     (is_host && !host.is_empty() && port.is_some())
         .then(|| text.to_owned())
-        .ok_or("expected one HOST or HOST:PORT; `scontrol show hostnames` expands a list")
+        .ok_or("expected HOST or HOST:PORT")
+}
+
+fn addresses(text: &str) -> Result<Addresses, &'static str> {
+    // Brackets at the start are those of an IPv6 address, and not of a range.
+    let list = match text.starts_with('[') && text.contains(':') {
+        true => Some(text.split(',').map(String::from).collect()),
+        false => hostlist::expand(text).filter(|list| !list.is_empty()),
+    };
+    let list: Vec<String> = list.ok_or("expected hosts such as n1,n2 or node[01-04]")?;
+    list.iter().map(|item| address(item.trim())).collect::<Result<_, _>>().map(Addresses)
+}
+
+fn metric_name(text: &str) -> Result<String, &'static str> {
+    let name = text.trim().trim_end_matches(".*");
+    let is_part = |part: &str| {
+        !part.is_empty() && part.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
+    };
+    name.split('.')
+        .all(is_part)
+        .then(|| name.to_owned())
+        .ok_or("expected a PCP name such as hwperf.event")
 }
 
 fn whole_seconds(text: &str) -> Result<Duration, String> {

@@ -20,18 +20,36 @@ const ALWAYS: &str = "cpu uncore source.failed config.failed config.loads \
 const LONGEST_LIST: usize = 6000;
 
 /// The value of pmproxy's parameter `names`.
-pub fn list(fields: &ExporterFields) -> String {
+pub fn list(fields: &ExporterFields, extra: &[String]) -> String {
     let metrics = fields.series.values().flat_map(|field| &field.metrics);
     let metrics = metrics.filter(|(kind, _)| *kind != EntityKind::ComputeInstance);
-    let exact = joined(metrics.clone().map(|(_, name)| name.as_str()));
-    if exact.len() <= LONGEST_LIST { exact } else { joined(metrics.map(|(kind, _)| kind.prefix())) }
+    let exact = joined(metrics.clone().map(|(_, name)| name.as_str()), extra);
+    if exact.len() <= LONGEST_LIST {
+        exact
+    } else {
+        joined(metrics.map(|(kind, _)| kind.prefix()), extra)
+    }
 }
 
 /// No name stands below another, since pmproxy would serve it twice.
-fn joined<'a>(more: impl Iterator<Item = &'a str>) -> String {
+fn joined<'a>(of_fields: impl Iterator<Item = &'a str>, extra: &[String]) -> String {
     let always = ALWAYS.split_whitespace().map(|name| format!("hwperf.{name}"));
-    let names: BTreeSet<String> = always.chain(more.map(str::to_owned)).collect();
-    let is_topmost =
-        |name: &&str| !name.match_indices('.').any(|(end, _)| names.contains(&name[..end]));
-    Vec::from_iter(names.iter().map(String::as_str).filter(is_topmost)).join(",")
+    let names = Vec::from_iter(always.chain(of_fields.map(str::to_owned)));
+    let names: BTreeSet<&str> = names.iter().chain(extra).map(String::as_str).collect();
+    Vec::from_iter(names.iter().copied().filter(|name| !is_below(name, &names))).join(",")
+}
+
+fn is_below(name: &str, subtrees: &BTreeSet<&str>) -> bool {
+    name.match_indices('.').any(|(end, _)| subtrees.contains(&name[..end]))
+}
+
+/// The names of an earlier scrape config, such as those added by hand, that `list` does not cover.
+pub fn dropped<'a>(earlier: &'a str, list: &str) -> Vec<&'a str> {
+    let kept: BTreeSet<&str> = list.split(',').collect();
+    let line =
+        earlier.lines().find_map(|line| line.trim().strip_prefix("names:")).unwrap_or_default();
+    let names = line.split(|c: char| !c.is_ascii_alphanumeric() && !"._".contains(c));
+    names
+        .filter(|name| !name.is_empty() && !kept.contains(name) && !is_below(name, &kept))
+        .collect()
 }

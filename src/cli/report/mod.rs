@@ -12,6 +12,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use super::options::ConfigOption;
+use super::output::file::OutputKind;
 use super::output::{CommandResult, print_error, print_lines};
 use crate::os::pcp_env;
 use crate::report::judge::Assessment;
@@ -28,6 +29,15 @@ use job::JobRequest;
 const DEFAULT_TOP: usize = 20;
 /// Of the text, in columns. The least is also that of a pipe.
 const WIDTHS: [usize; 2] = [80, 110];
+const PAGE: OutputKind = OutputKind {
+    name: "the page of an earlier report",
+    beginning: r#"<!DOCTYPE html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"#,
+};
 
 /// Report from the archives what a job did and what it wasted
 ///
@@ -169,6 +179,12 @@ impl Options {
 pub fn run(options: Options) -> CommandResult {
     let (period, settings) = (options.period()?, options.settings()?);
     let paths = options.paths(&settings);
+    // Reading the archives may take minutes, which a refusal should not wait for.
+    options
+        .html
+        .iter()
+        .filter(|file| *file != Path::new("-"))
+        .try_for_each(|file| PAGE.check(file))?;
     match &options.save {
         Some(directory) => save::save_days(directory, &paths, period, &settings)?,
         None => {
@@ -296,7 +312,7 @@ fn print(report: &Report, options: &Options) -> Result<(), Box<dyn Error>> {
         if file == Path::new("-") {
             return Ok(writeln!(out, "{page}").and_then(|()| out.flush())?);
         }
-        std::fs::write(file, page).map_err(|cause| format!("{}: {cause}", file.display()))?;
+        PAGE.write(file, &page)?;
     }
     if options.json {
         report.gaps.faults.iter().for_each(print_error);

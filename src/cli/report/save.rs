@@ -1,7 +1,7 @@
 //! `--save`: keeps a ranking of each day, so that jobs outlive the archives.
 
 use std::error::Error;
-use std::fs::{self, Permissions};
+use std::fs::{self, File, Permissions};
 use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
@@ -10,8 +10,10 @@ use chrono::{DateTime, Local, NaiveDate, NaiveTime};
 
 use super::inputs::{Inputs, JobFilter};
 use super::when;
+use crate::cli::output::file::check_replaceable;
 use crate::cli::output::{print_error, print_lines};
 use crate::report::read::{Query, Subject};
+use crate::report::saved::SavedRanking;
 use crate::report::show::{Report, ReportContent, json};
 use crate::report::words::counted;
 use crate::report::{Settings, TimeSpan};
@@ -32,9 +34,15 @@ pub fn save_days(
     let archived = Inputs::read(paths, &query(TimeSpan::default()))?.archived.span();
     let archived = archived.ok_or("there is no PCP archive to save rankings of")?;
     fs::create_dir_all(directory).map_err(|cause| format!("{}: {cause}", directory.display()))?;
+    let mut unsaved = 0;
     for (day, period) in days(archived, asked, when::seconds(*when::NOW)) {
         let file = directory.join(format!("{day}.json"));
-        if is_settled(&file, period) {
+        if let Err(refusal) = check_replaceable(&file, "a saved ranking", is_ranking) {
+            print_error(refusal);
+            unsaved += 1;
+            continue;
+        }
+        if has_content(&file) && is_settled(&file, period) {
             continue;
         }
         let mut inputs = Inputs::read(paths, &query(period))?;
@@ -43,7 +51,7 @@ pub fn save_days(
             continue;
         }
         // What was saved of the day stays, even if its archives have gone since.
-        inputs.ranking_files = Vec::from_iter(file.exists().then(|| file.clone()));
+        inputs.ranking_files = Vec::from_iter(has_content(&file).then(|| file.clone()));
         let gaps = inputs.gaps(period);
         let ranking = Box::new(inputs.rank(&JobFilter::default(), period, true, settings)?);
         let jobs = counted(ranking.rows.len(), "job");
@@ -52,7 +60,20 @@ pub fn save_days(
             .map_err(|cause| format!("{}: {cause}", file.display()))?;
         print_lines(&[format!("{}: {jobs}", file.display())])?;
     }
-    Ok(())
+    match unsaved {
+        0 => Ok(()),
+        _ => Err(format!("{} could not be saved", counted(unsaved, "day")).into()),
+    }
+}
+
+fn has_content(file: &Path) -> bool {
+    fs::metadata(file).is_ok_and(|status| status.len() > 0)
+}
+
+fn is_ranking(file: File) -> bool {
+    let mut ranking = SavedRanking::default();
+    ranking.read(file, f64::INFINITY, &mut |_, _| {}).ok();
+    ranking.is_ranking
 }
 
 /// The oldest first, since PCP deletes those archives next.

@@ -57,6 +57,11 @@ impl Settings {
         self.served_events(&Processor::default()).len()
     }
 
+    /// The names that the entries add under `hwperf.event`.
+    pub fn event_names(&self) -> Vec<String> {
+        self.served_events(&Processor::default()).into_keys().collect()
+    }
+
     /// Each NAME under `hwperf.event`, with its event. Every node serves the same names, so some
     /// may be another processor's.
     pub(super) fn served_events(&self, processor: &Processor) -> BTreeMap<String, &str> {

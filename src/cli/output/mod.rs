@@ -1,5 +1,7 @@
 //! How commands print and how they end.
 
+pub mod file;
+
 use std::error::Error;
 use std::io::{self, Write};
 use std::process::ExitCode;
