@@ -11,6 +11,7 @@ PMDA = "/var/lib/pcp/pmdas/hwperf"
 CONFIG = "/etc/pcp/hwperf/hwperf.toml"
 STATE = "/var/lib/pcp/config/hwperf"
 SWITCHES = '[perf.events]\nswitches = "context-switches"\n'
+QUICK_PACKAGES = os.environ | {"DPKG_DEB_COMPRESSOR_LEVEL": "0"}
 PLACES = {
     DERIVED: "/var/lib/pcp/config/derived",
     "dstat": "/etc/pcp/dstat",
@@ -32,8 +33,7 @@ def drop_ins() -> dict[str, Path]:
 
 
 def build_packages(directory: Path, *options: object) -> None:
-    quick = os.environ | {"DPKG_DEB_COMPRESSOR_LEVEL": "0"}
-    run(REPO / "packaging/build", "--out", directory, *options, env=quick, timeout=900)
+    run(REPO / "packaging/build", "--out", directory, *options, env=QUICK_PACKAGES, timeout=900)
 
 
 class InstallHost(Sandbox):

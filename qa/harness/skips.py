@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 OPT_IN, HARDWARE, NEEDLESS = "opt-in", "for this machine's hardware", "for want of something else"
-VARIABLE = re.compile(r"HWPERF_(?:TEST_[A-Z_]+|FIRST_RELEASE|DCGM_HEADERS)")
+VARIABLE = re.compile(r"HWPERF_(?:TEST_[A-Z_]+|DCGM_HEADERS)")
 
 
 def hardware_reasons() -> dict[str, bool]:

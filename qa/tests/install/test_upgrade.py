@@ -1,5 +1,6 @@
-"""An install of the first release is upgraded to this one."""
+"""An install of each earlier release is upgraded to this one."""
 
+import json
 import os
 import re
 from pathlib import Path
@@ -7,16 +8,39 @@ from pathlib import Path
 import pytest
 
 from harness import BIN, REPO, run
-from harness.installed import CONFIG, PMDA, STATE, InstallHost, build_packages, drop_ins
+from harness.installed import (
+    CONFIG,
+    PMDA,
+    QUICK_PACKAGES,
+    STATE,
+    InstallHost,
+    build_packages,
+    drop_ins,
+)
 
-FIRST = Path(os.environ.get("HWPERF_FIRST_RELEASE", ""))
+RELEASES = [Path(clone) for clone in os.environ.get("HWPERF_TEST_RELEASES", "").split(":") if clone]
+# One is edited where it lies, which in those releases is through a link, and one by replacing it.
+EDITED = {
+    "/etc/pcp/pmrep/hwperf.conf": "echo '# mine' >>",
+    "/etc/pcp/dstat/hwperf": "sed -i '$a # mine'",
+}
 # Two names that hash alike, so that the id map matters.
 EVENTS = '[perf.events]\ne1207 = "context-switches"\ne150 = "cpu-clock"\n'
 SWAPPED = '[perf.events]\ne150 = "cpu-clock"\n'
 
-pytestmark = pytest.mark.skipif(
-    not FIRST.name, reason="set HWPERF_FIRST_RELEASE to a clone of 0.1.0, built with --release"
+UNSET = pytest.mark.skip(
+    reason="set HWPERF_TEST_RELEASES to built clones of 0.1.0 and 0.2.0, as A:B"
 )
+
+
+@pytest.fixture(params=RELEASES or [pytest.param(Path(), marks=UNSET)], ids=lambda path: path.name)
+def earlier(request, root):
+    return request.param
+
+
+def programs(clone):
+    builds = (clone / "target" / profile for profile in ("release", "debug"))
+    return next(build for build in builds if (build / "hwperf").exists())
 
 
 def identifiers(node):
@@ -34,9 +58,11 @@ def record(node, name):
     node.run(f"pmlogger -s 3 -c /tmp/logger.conf -l /tmp/{name}.log /tmp/{name}")
 
 
-def upgrade(node, install_first, install_this):
+def upgrade(node, install_earlier, install_this):
     node.start_pmcd()
-    node.run(install_first)
+    node.run(install_earlier)
+    node.run("; ".join(f"{edit} {place}" for place, edit in EDITED.items()))
+    edits = {place: node.output(f"cat {place}") for place in EDITED}
     node.write(CONFIG, SWAPPED)
     node.wait_for_values("hwperf.event.e150.value")
     node.write(CONFIG, EVENTS)
@@ -59,7 +85,7 @@ def upgrade(node, install_first, install_this):
     record(node, "after")
     assert known - identifiers(node) == set()
     for place, file in drop_ins().items():
-        assert node.output(f"cat {place}") == file.read_text().strip()
+        assert node.output(f"cat {place}") == edits.get(place, file.read_text().strip())
     assert node.output("find /etc/pcp /var/lib/pcp /usr/local -lname '*hwperf*' -xtype l") == ""
 
     remarks = node.output("cd /tmp; pmlogextract before after merged; pmlogcheck merged")
@@ -70,23 +96,34 @@ def upgrade(node, install_first, install_this):
         int(node.output(samples.format(n))) for n in ("before", "after", "merged")
     )
     assert merged == before + after and min(before, after) > 0
+    reports = {
+        name: json.loads(node.output(f"hwperf report --json -a /tmp/{name}"))
+        for name in ("before", "after", "merged")
+    }
+    assert reports["merged"]["start"] == reports["before"]["start"]
+    assert reports["merged"]["end"] == reports["after"]["end"]
+    assert all(report["totals"]["events"]["e150"] > 0 for report in reports.values())
+    return edits
 
 
-def test_by_install(root):
-    with InstallHost(FIRST) as node:
-        first = f"{FIRST}/Install --from {FIRST}/target/release"
-        upgrade(node, first, f"{REPO}/Install --from {BIN}")
+def test_by_install(earlier):
+    with InstallHost(earlier) as node:
+        install_earlier = f"{earlier}/Install --from {programs(earlier)}"
+        edits = upgrade(node, install_earlier, f"{REPO}/Install --from {BIN}")
+        node.run(f"{PMDA}/Remove")
+        assert {place: node.output(f"cat {place}") for place in EDITED} == edits
 
 
 @pytest.mark.packages
-def test_by_the_deb(root, tmp_path):
-    first = ["--from", FIRST / "target/release", "--out", tmp_path / "first", "deb"]
-    run(FIRST / "packaging/build", *first, timeout=900)
-    build_packages(tmp_path / "this", "--from", BIN, "--release", 2, "deb")
+def test_by_the_deb(earlier, tmp_path):
+    options = ["--from", programs(earlier), "--out", tmp_path / "earlier", "deb"]
+    run(earlier / "packaging/build", *options, env=QUICK_PACKAGES, timeout=900)
+    build_packages(tmp_path / "this", "--from", BIN, "deb")
     with InstallHost(tmp_path) as node:
         before = node.traces()
         # With no input, so that a question about the edited config would fail it.
-        upgrade(node, f"dpkg -i {tmp_path}/first/*.deb", f"dpkg -i {tmp_path}/this/*.deb")
+        edits = upgrade(node, f"dpkg -i {tmp_path}/earlier/*.deb", f"dpkg -i {tmp_path}/this/*.deb")
         assert node.output(f"readlink {PMDA}/pmdahwperf").startswith("/usr/lib/")
         node.run("dpkg -P hwperf")
-        assert node.traces() == before
+        assert node.traces() == before | EDITED.keys()
+        assert {place: node.output(f"cat {place}") for place in EDITED} == edits
