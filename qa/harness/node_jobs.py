@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from harness import REPO, run
+from harness import manual, run
 from harness.nodes import NODE1, NODES, SHARE, Node, on_both
 
 SACCT_FIELDS = "jobidraw,user,jobname,nnodes,start,end"
@@ -17,9 +17,7 @@ SACCT_FIELDS = "jobidraw,user,jobname,nnodes,start,end"
 
 def documented(start: str) -> str:
     """The block of docs/slurm.md that starts so."""
-    blocks = re.findall(r"(?ms)^```\w*\n(.*?)^```$", (REPO / "docs/slurm.md").read_text())
-    [block] = [block for block in blocks if block.startswith(start)]
-    return str(block)
+    return manual.block("docs/slurm.md", start)
 
 
 def configure(setup: str) -> None:
