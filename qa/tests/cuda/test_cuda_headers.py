@@ -32,7 +32,9 @@ def test_the_versions_of_releases_and_the_place_of_a_fatal_errors_result():
         [version] = re.findall(rf"CUDA_{name}_VERSION: u32 = (\d+)", ABI)
         assert f"v{version} : CUDA Toolkit {release}\n" in header
     [offset] = re.findall(r"STATE_RESULT: usize = (\d+)", ABI)
-    assert_in_c(cuda.RECORDED_RELEASE, [f"offsetof(CUpti_StateData, notification.result) == {offset}"])
+    assert_in_c(
+        cuda.RECORDED_RELEASE, [f"offsetof(CUpti_StateData, notification.result) == {offset}"]
+    )
 
 
 def test_every_version_of_every_record_has_the_fields_where_they_are_read(release):

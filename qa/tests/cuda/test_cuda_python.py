@@ -48,14 +48,27 @@ def test_the_cupti_of_nvidias_packages_is_found(agent, tmp_path, way):
 @pytest.fixture
 def late_import(agent, tmp_path):
     """The command of a program whose library needs more of CUPTI than the node's toolkit has."""
-    own = install(cuda.cupti_double("12.9"), environment(tmp_path / "env") / "nvidia/cuda_cupti/lib")
+    own = install(
+        cuda.cupti_double("12.9"), environment(tmp_path / "env") / "nvidia/cuda_cupti/lib"
+    )
     soname = cuda.real_cupti("12.9").name
     flags = *cuda.cupti_flags("12.9"), *cuda.include_flags("12.9"), "-Ddouble_launch=older_launch"
     older = compile_c(cuda.DOUBLES / "cupti.c", *flags, name=f"cupti-older/{soname}")
     install(older, tmp_path / "toolkit/lib64")
     source = "void double_launch(long, long); void work(void) { double_launch(1, 1); }"
     linking = own, f"-Wl,-z,now,-rpath,{own.removesuffix(soname)}"
-    run("cc", "-shared", "-fPIC", "-xc", "-", "-xnone", *linking, "-o", tmp_path / "late.so", input=source)
+    run(
+        "cc",
+        "-shared",
+        "-fPIC",
+        "-xc",
+        "-",
+        "-xnone",
+        *linking,
+        "-o",
+        tmp_path / "late.so",
+        input=source,
+    )
     agent.env |= {
         "CUDA_HOME": str(tmp_path / "toolkit"),
         "LD_LIBRARY_PATH": str(cuda.driver_double().parent),

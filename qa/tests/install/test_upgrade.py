@@ -28,9 +28,7 @@ EDITED = {
 EVENTS = '[perf.events]\ne1207 = "context-switches"\ne150 = "cpu-clock"\n'
 SWAPPED = '[perf.events]\ne150 = "cpu-clock"\n'
 
-UNSET = pytest.mark.skip(
-    reason="set HWPERF_TEST_RELEASES to built clones of 0.1.0 and 0.2.0, as A:B"
-)
+UNSET = pytest.mark.skip(reason="set HWPERF_TEST_RELEASES=A:B, built clones of 0.1 and 0.2")
 
 
 @pytest.fixture(params=RELEASES or [pytest.param(Path(), marks=UNSET)], ids=lambda path: path.name)

@@ -86,7 +86,11 @@ def test_the_optional_groups_name_real_metrics(server):
         assert server.run("pminfo", *re.findall(r"(?m)^\t(\S+)", file.read_text())).stderr == ""
     offered = re.findall(r"(?m)^#\+ hwperf/(\S+?):(.)", dropins.logger_config(server).read_text())
     assert len(offered) == len(list((CONFIG / "pmlogconf").iterdir()))
-    assert {name for name, state in offered if state != "y"} == {"cpu-topdown", "gpu-all", "jetson-processes"}
+    assert {name for name, state in offered if state != "y"} == {
+        "cpu-topdown",
+        "gpu-all",
+        "jetson-processes",
+    }
 
 
 def test_a_logger_that_starts_under_the_lock_gets_the_same_groups(server):
