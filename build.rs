@@ -62,10 +62,10 @@ fn bindings() -> bindgen::Bindings {
         .parse_callbacks(Box::new(bindgen::CargoCallbacks::new()))
         // Only libpcp_pmda's own functions: libpcp's soname changed in PCP 7.
         .allowlist_function("pmda(Daemon|Init|Connect|Main|Label|AddLabels|AddLabelFlags)")
-        .allowlist_function("pmdaSet(Result|EndContext)CallBack")
+        .allowlist_function("pmdaSet(ResultCallBack|EndContextCallBack|CommFlags)")
         .allowlist_type("hwperf_result|pmValueSet|pmInResult|pmProfile|pmInDomProfile")
         .allowlist_var("PM_(ERR|TYPE|SEM|VAL|TEXT|LABEL|PROFILE)_.*|PMCD_.*_CHANGE")
-        .allowlist_var("PMNS_(LEAF|NONLEAF)_STATUS|PMDA_INTERFACE_7")
+        .allowlist_var("PMNS_(LEAF|NONLEAF)_STATUS|PMDA_(INTERFACE_7|FLAG_AUTHORIZE|ATTR_USERID)")
         .default_macro_constant_type(bindgen::MacroTypeVariation::Signed)
         .derive_default(true)
         .generate_comments(false)

@@ -10,6 +10,7 @@ mod lock;
 mod metric;
 mod os;
 mod pcp;
+mod privacy;
 mod report;
 mod settings;
 mod slurm;

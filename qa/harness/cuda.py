@@ -119,6 +119,7 @@ def program(
     env: Mapping[str, object] | None = None,
     release: str = RECORDED_RELEASE,
     uid: int | None = None,
+    python: object = "/usr/bin/python3",
 ) -> Iterator[Program]:
     """Starts the program, and waits until it has initialised CUDA."""
     files = [DOUBLES / "program.py", cupti_double(release), driver_double(), LIBRARY]
@@ -128,7 +129,7 @@ def program(
     script, cupti, driver, library = files
     variables = {**pmcd.env, "LD_LIBRARY_PATH": driver.parent, "HWPERF_CUPTI": cupti, **(env or {})}
     with subprocess.Popen(
-        [str(word) for word in (*launcher, "/usr/bin/python3", "-S", script, cupti, library)],
+        [str(word) for word in (*launcher, python, "-S", script, cupti, library)],
         env={name: str(value) for name, value in variables.items()},
         cwd="/",
         user=uid,

@@ -1,10 +1,16 @@
-//! Routes each request for a metric to the source that owns it.
+//! Routes each request for a metric to the source that owns it, and withholds what the client may
+//! not have.
 
 use std::sync::Arc;
 
+use rustc_hash::FxHashMap;
+
 use super::AgentState;
 use super::namespace::Namespace;
-use crate::metric::{Catalog, Entry, Indom, Instance, Listing, NamespaceChanges, Provider, Values};
+use crate::metric::{
+    Catalog, Entry, Indom, Instance, Listing, NamespaceChanges, PrivateName, Provider, Values,
+};
+use crate::privacy;
 use crate::source::Fetch;
 
 pub struct Dispatcher {
@@ -14,15 +20,22 @@ pub struct Dispatcher {
     label_revision: u64,
     gaps_ended: u64,
     fetch: Fetch,
+    /// The uid of each connected client that has credentials.
+    users: FxHashMap<i32, u32>,
 }
 
 impl Dispatcher {
     pub(super) fn new(agent: Arc<AgentState>) -> Self {
         let namespace = agent.namespace.current();
+        let (fetch, users) = (Fetch::begin(None), FxHashMap::default());
         let mut dispatcher =
-            Self { agent, namespace, label_revision: 0, gaps_ended: 0, fetch: Fetch::begin(None) };
+            Self { agent, namespace, label_revision: 0, gaps_ended: 0, fetch, users };
         dispatcher.refresh();
         dispatcher
+    }
+
+    fn may_serve(&self, name: PrivateName, client: i32) -> bool {
+        privacy::may_serve(name, self.users.contains_key(&client))
     }
 }
 
@@ -47,8 +60,19 @@ impl Provider for Dispatcher {
         })
     }
 
+    fn instances_for(&self, client: i32, indom: Indom) -> Option<Vec<Instance>> {
+        let mut instances = self.instances(indom)?;
+        if instances.iter().any(Instance::is_task) && !self.may_serve(PrivateName::Command, client)
+        {
+            instances.iter_mut().for_each(Instance::withhold_command);
+        }
+        Some(instances)
+    }
+
     fn begin_fetch(&mut self, client: Option<i32>) {
         self.fetch = Fetch::begin(client);
+        self.fetch.is_unprivileged =
+            client.is_some_and(|client| self.users.get(&client) != Some(&0));
     }
 
     fn read(&self, entry: &Entry, out: &mut Values) {
@@ -57,13 +81,24 @@ impl Provider for Dispatcher {
             Some(source) => source.read(entry.metric.id, &self.fetch, out),
             None => self.agent.read(entry.metric.id, self.catalog(), out),
         }
+        if let (Some(name), Some(client)) = (entry.metric.private, self.fetch.client)
+            && !out.is_empty()
+            && !self.may_serve(name, client)
+        {
+            out.clear();
+        }
     }
 
     fn end_fetch(&mut self) {
         self.fetch.end();
     }
 
-    fn client_closed(&self, client: i32) {
+    fn client_identified(&mut self, client: i32, uid: u32) {
+        self.users.insert(client, uid);
+    }
+
+    fn client_closed(&mut self, client: i32) {
+        self.users.remove(&client);
         self.agent.sources.iter().for_each(|source| source.client_closed(client));
     }
 }

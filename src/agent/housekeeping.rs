@@ -19,6 +19,7 @@ use crate::os::heap;
 use crate::os::rate_limit::RateLimit;
 use crate::os::signal;
 use crate::os::waker::Waker;
+use crate::privacy;
 use crate::settings::Companions;
 use crate::source::{Health, State};
 
@@ -46,6 +47,7 @@ impl Housekeeping {
     pub fn apply(&mut self, loaded: Result<Config, String>) {
         if let Ok(config) = &loaded {
             self.file.require_if_present();
+            privacy::configure(config.privacy);
             self.lock.set_policy(config.lock_policy());
             self.watch.set_companions(&config.companions());
             self.companions = Companions::load(&config.companions(), &self.companions);

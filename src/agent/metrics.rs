@@ -108,10 +108,11 @@ metrics! {
     HOLDER_UID = (1, 11) "lock.holder.uid" [HOLDERS] U32 Instant Unit::NONE,
     "User id of each holder of the lock",
     "The real uid of the holding process.";
-    HOLDER_COMMAND = (1, 12) "lock.holder.command" [HOLDERS] String Instant Unit::NONE,
+    HOLDER_COMMAND = (1, 12) "lock.holder.command" [HOLDERS] String(Command) Instant Unit::NONE,
     "Command of each holder of the lock",
     "The kernel's short name for the holding process, or for the command that hwperf lock \
-     runs. Arguments are never shown.";
+     runs. Arguments are never shown. By default there is no value under hidepid, nor for a \
+     client without credentials.";
     HOLDER_AGE = (1, 13) "lock.holder.age" [HOLDERS] Double Instant Unit::SECONDS,
     "How long each holder has had the lock",
     "Counted from when an agent first saw this holder, so it goes on across a restart.";

@@ -27,6 +27,7 @@ use crate::lock::{Control, LockPolicy, LockStats, Resource, Watcher, WatcherHook
 use crate::os::sysroot::Sysroot;
 use crate::os::waker::Waker;
 use crate::os::{open_files, signal, thread};
+use crate::privacy;
 use crate::settings::Companions;
 use crate::source::cuda::ProgramSocket;
 use crate::source::{Context, Health, State};
@@ -80,6 +81,8 @@ impl Agent {
     ) -> std::io::Result<Self> {
         let watch = ConfigWatch::new(&file.path);
         let config = file.load_trusted();
+        privacy::enforce(sysroot.clone());
+        config.iter().for_each(|config| privacy::configure(config.privacy));
         let without_config = |_| LockPolicy::watching(Config::default().lockfiles());
         let lock = Control::new(config.as_ref().map_or_else(without_config, Config::lock_policy))?;
         let watcher = Watcher::for_agent(lock.clone(), uid);

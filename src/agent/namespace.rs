@@ -122,4 +122,16 @@ mod tests {
         }
         assert!(catalog.entries().is_sorted_by(|a, b| a.metric.name < b.metric.name));
     }
+
+    #[test]
+    fn every_name_of_a_process_a_thread_or_a_job_is_marked_as_private() {
+        let is_users_name = |name: &str| {
+            let (family, leaf) = name.rsplit_once('.').unwrap();
+            let is_users = |part| ["job", "proc", "thread", "holder"].contains(&part);
+            ["name", "command", "comm"].contains(&leaf) && family.split('.').any(is_users)
+        };
+        for Entry { metric, .. } in fixed_catalog().entries() {
+            assert_eq!(metric.private.is_some(), is_users_name(&metric.name), "{}", metric.name);
+        }
+    }
 }

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::AgentState;
 use crate::lock::agent_file::LockStatus;
+use crate::privacy;
 use crate::source::Health;
 
 /// One line of JSON. Fields may be added, and readers ignore those that they do not know.
@@ -36,13 +37,18 @@ impl Status {
             .collect();
         let config_error = agent.config.lock().error.clone();
         let stats = agent.lock.lock();
-        let lock = LockStatus { answers, ..stats.status() };
+        let (mut lock, lock_error) =
+            (LockStatus { answers, ..stats.status() }, stats.problem.clone());
+        drop(stats);
+        if !lock.holders.is_empty() && !privacy::may_write_names() {
+            lock.holders.iter_mut().for_each(|holder| holder.command = None);
+        }
         Self {
             version: env!("CARGO_PKG_VERSION").into(),
             pid: std::process::id(),
             config_error,
             sources,
-            lock_error: stats.problem.clone(),
+            lock_error,
             lock,
         }
     }

@@ -1,5 +1,6 @@
 //! `hwperf status`.
 
+use std::cell::LazyCell;
 use std::collections::BTreeSet;
 use std::error::Error;
 use std::path::Path;
@@ -145,7 +146,10 @@ impl AgentView {
 
 pub fn run(options: Options) -> CommandResult {
     let path = options.lockfile.path()?;
-    let view = AgentView::of(&path, if options.check { PATIENCE } else { SHORT_PATIENCE })?;
+    let mut view = AgentView::of(&path, if options.check { PATIENCE } else { SHORT_PATIENCE })?;
+    if !options.check {
+        add_visible_commands(&mut view.status.lock.holders, &path);
+    }
     let problems = view.problems();
     if options.json {
         let mut json = serde_json::to_value(&view.status)?;
@@ -164,6 +168,16 @@ pub fn run(options: Options) -> CommandResult {
         false if !view.is_running => NOT_RUNNING.into(),
         _ => ExitCode::SUCCESS,
     })
+}
+
+/// Under `hidepid` the agent's file has no commands. The kernel still shows users their own, and
+/// root all.
+fn add_visible_commands(holders: &mut [HolderStatus], lockfile: &Path) {
+    let visible = LazyCell::new(|| visible_holders(lockfile).unwrap_or_default());
+    for holder in holders.iter_mut().filter(|h| h.pid.is_some() && h.command.is_none()) {
+        let seen = visible.iter().find(|seen| seen.pid == holder.pid);
+        holder.command = seen.and_then(|seen| seen.command.clone());
+    }
 }
 
 /// Each reason starts a line, and the rest of a long one is indented.
@@ -199,9 +213,10 @@ fn describe_group(group: &[&HolderStatus]) -> String {
         parts.extend(group[0].job.as_ref().map(|job| format!("job {job}")));
         let commands: BTreeSet<_> = group.iter().filter_map(|h| h.command.as_deref()).collect();
         let commands = commands.into_iter().take(MAX_COMMANDS).collect::<Vec<_>>().join(", ");
+        let commands = if commands.is_empty() { commands } else { format!(" ({commands})") };
         parts.push(match group.len() {
-            1 => format!("pid {pid} ({commands})"),
-            count => format!("{count} processes from pid {pid} ({commands})"),
+            1 => format!("pid {pid}{commands}"),
+            count => format!("{count} processes from pid {pid}{commands}"),
         });
     } else {
         parts.push("a process that cannot be named".into());

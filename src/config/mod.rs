@@ -12,7 +12,7 @@ use serde::Deserialize;
 use crate::os::pcp_env;
 use crate::settings::FilePath;
 use crate::source::{cuda, gpu, jetson, jobs, perf};
-use crate::{lock, report, text};
+use crate::{lock, privacy, report, text};
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -23,6 +23,7 @@ pub struct Config {
     pub jobs: jobs::Settings,
     pub cuda: cuda::Settings,
     pub lock: lock::Settings,
+    pub privacy: privacy::Settings,
     pub report: report::Settings,
     pub pmlogger: pmlogger::Settings,
     pub perfevent: Option<perf::PerfeventSettings>,

@@ -82,6 +82,14 @@ impl Semantics {
     }
 }
 
+/// A kind of name that not every client may have. See `privacy.rs`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PrivateName {
+    /// That of a process or a thread.
+    Command,
+    Job,
+}
+
 pub type Text = Cow<'static, str>;
 
 /// Names are `[a-z][a-z0-9_]*`. Values may hold users' text: the PCP layer makes them safe.
@@ -101,6 +109,8 @@ pub struct Metric {
     /// `{name}` stands for the last component but one, so that thousands of events share a text.
     pub help: Text,
     pub labels: Labels,
+    /// Set if its values are such names.
+    pub private: Option<PrivateName>,
 }
 
 impl Metric {
@@ -122,11 +132,17 @@ impl Metric {
             summary: Text::default(),
             help: Text::default(),
             labels: Labels::new(),
+            private: None,
         }
     }
 
     pub fn over(mut self, indom: Indom) -> Self {
         self.indom = Some(indom);
+        self
+    }
+
+    pub fn private(mut self, name: PrivateName) -> Self {
+        self.private = Some(name);
         self
     }
 
@@ -163,16 +179,31 @@ pub struct Instance {
     /// Unique within the domain up to its first space, as PCP requires.
     pub name: String,
     pub labels: Labels,
+    /// Its user has chosen to show the whole name, although it is that of a process or a thread.
+    pub is_name_public: bool,
 }
 
 impl Instance {
     pub fn new(id: u32, name: impl Into<String>) -> Self {
-        Self { id, name: name.into(), labels: Labels::new() }
+        Self { id, name: name.into(), labels: Labels::new(), is_name_public: false }
     }
 
     pub fn label(mut self, name: impl Into<Text>, value: impl Into<serde_json::Value>) -> Self {
         self.labels.push((name.into(), value.into()));
         self
+    }
+
+    /// Whether it stands for a process or a thread. Its labels tell, so no source has to say.
+    pub fn is_task(&self) -> bool {
+        self.labels.iter().any(|(label, _)| matches!(&**label, "pid" | "tid" | "command"))
+    }
+
+    /// Leaves of a process or a thread only the first word of its name, which is its id.
+    pub fn withhold_command(&mut self) {
+        if self.is_task() && !self.is_name_public {
+            self.name.truncate(self.name.find(' ').unwrap_or(self.name.len()));
+        }
+        self.labels.retain(|(label, _)| label != "command");
     }
 
     pub fn label_value(&self, name: &str) -> Option<&serde_json::Value> {

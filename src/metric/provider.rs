@@ -21,6 +21,9 @@ pub trait Provider {
     /// `None` if no metric has this domain.
     fn instances(&self, indom: Indom) -> Option<Vec<Instance>>;
 
+    /// The same, without what this client of pmcd may not have.
+    fn instances_for(&self, client: i32, indom: Indom) -> Option<Vec<Instance>>;
+
     fn begin_fetch(&mut self, client: Option<i32>);
 
     fn read(&self, entry: &Entry, out: &mut Values);
@@ -28,5 +31,8 @@ pub trait Provider {
     /// Call it after a fetch's last `read`. Until then a worker must copy what it publishes over.
     fn end_fetch(&mut self);
 
-    fn client_closed(&self, client: i32);
+    /// pmcd vouches for the client's user. It says nothing of a client without credentials.
+    fn client_identified(&mut self, client: i32, uid: u32);
+
+    fn client_closed(&mut self, client: i32);
 }

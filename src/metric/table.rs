@@ -14,12 +14,15 @@
 ///
 /// A row has its PMID's cluster and item, name, instance domain if any, type, semantics and unit.
 /// Archives depend on all of these, so rows may be added but never changed.
+///
+/// The type of users' names is `String(Command)` or `String(Job)`, and the agent then decides who
+/// gets them.
 macro_rules! metrics {
     (
         $visibility:vis fn $table:ident() under $prefix:literal;
         $(
             $id:ident = ($cluster:literal, $item:literal) $name:literal $([$indom:ident])?
-            $ty:ident $semantics:ident $unit:expr, $summary:literal, $help:literal;
+            $ty:ident $(($private:ident))? $semantics:ident $unit:expr, $summary:literal, $help:literal;
         )*
     ) => {
         $(pub const $id: $crate::metric::MetricId = $crate::metric::MetricId::new($cluster, $item);)*
@@ -34,6 +37,7 @@ macro_rules! metrics {
                     $unit,
                 )
                 $(.over($indom))?
+                $(.private($crate::metric::PrivateName::$private))?
                 .help($summary, $help)
             ),*]
         }

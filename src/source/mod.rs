@@ -114,6 +114,8 @@ pub struct Fetch {
     pub now: Instant,
     /// pmcd's number for the client; `None` when the agent reads for itself.
     pub client: Option<i32>,
+    /// Whether it is for a client that is not known to be root's.
+    pub is_unprivileged: bool,
     seen: SeenPublications,
     exclusion: OnceCell<MutexGuard<'static, ()>>,
 }
@@ -123,7 +125,7 @@ impl Fetch {
         static SERIAL: AtomicU64 = AtomicU64::new(1);
         let serial = SERIAL.fetch_add(1, Ordering::Relaxed);
         let (seen, exclusion) = Default::default();
-        Self { serial, now: Instant::now(), client, seen, exclusion }
+        Self { serial, now: Instant::now(), client, is_unprivileged: false, seen, exclusion }
     }
 
     /// Makes [`between_fetches`] wait until this fetch has ended.

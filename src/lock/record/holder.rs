@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use crate::lock::observation::Process;
 use crate::lock::protocol::Resources;
+use crate::privacy;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Holder {
@@ -33,7 +34,10 @@ impl fmt::Display for Holder {
         let Some(Process { pid, uid, command, job }) = self.process.as_deref() else {
             return write!(out, "an unnamed process");
         };
-        write!(out, "pid {pid} ({command}) of uid {uid}")?;
+        match privacy::may_write_names() {
+            true => write!(out, "pid {pid} ({command}) of uid {uid}")?,
+            false => write!(out, "pid {pid} of uid {uid}")?,
+        }
         job.iter().try_for_each(|job| write!(out, " in job {job}"))
     }
 }

@@ -66,6 +66,8 @@ pub unsafe fn install(dispatch: *mut sys::pmdaInterface) {
         table.name = Some(look_up_id);
         table.children = Some(children);
         table.label = Some(label);
+        table.attribute = Some(attribute);
+        sys::pmdaSetCommFlags(dispatch, sys::PMDA_FLAG_AUTHORIZE);
         sys::pmdaSetResultCallBack(dispatch, Some(result_sent));
         sys::pmdaSetEndContextCallBack(dispatch, Some(client_closed));
     }
@@ -95,8 +97,10 @@ impl RequestState {
         entry.map(|entry| &entry.metric).ok_or(sys::PM_ERR_PMID)
     }
 
-    fn instances(&self, indom: sys::pmInDom) -> Result<Vec<Instance>, c_int> {
-        self.provider.instances(Indom(indom ^ self.domain_bits)).ok_or(sys::PM_ERR_INDOM)
+    fn instances(&self, client: c_int, indom: sys::pmInDom) -> Result<Vec<Instance>, c_int> {
+        self.provider
+            .instances_for(client, Indom(indom ^ self.domain_bits))
+            .ok_or(sys::PM_ERR_INDOM)
     }
 
     fn indom_of(&self, metric: &Metric) -> sys::pmInDom {
@@ -159,6 +163,26 @@ unsafe extern "C" fn refuse_store(_: *mut sys::hwperf_result, _: *mut sys::pmdaE
     sys::PM_ERR_PERMISSION
 }
 
+/// pmcd has a client's uid from the kernel, on its Unix socket, or from SASL.
+unsafe extern "C" fn attribute(
+    client: c_int,
+    key: c_int,
+    value: *const c_char,
+    length: c_int,
+    _: *mut sys::pmdaExt,
+) -> c_int {
+    // SAFETY: see the top of the file.
+    let value = unsafe { c_slice(value.cast::<u8>(), length) };
+    let uid =
+        CStr::from_bytes_until_nul(value).ok().and_then(|text| text.to_str().ok()?.parse().ok());
+    answer(|server| {
+        if let (sys::PMDA_ATTR_USERID, Some(uid)) = (key, uid) {
+            server.provider.client_identified(client, uid);
+        }
+        Ok(0)
+    })
+}
+
 unsafe extern "C" fn client_closed(client: c_int) {
     answer(|server| {
         server.provider.client_closed(client);
@@ -189,12 +213,13 @@ unsafe extern "C" fn instance(
     id: c_int,
     name: *mut c_char,
     out: *mut *mut sys::pmInResult,
-    _: *mut sys::pmdaExt,
+    ext: *mut sys::pmdaExt,
 ) -> c_int {
     // SAFETY: see the top of the file.
-    let (name, out) = unsafe { (name.as_ref().map(|_| CStr::from_ptr(name)), &mut *out) };
+    let (name, out, client) =
+        unsafe { (name.as_ref().map(|_| CStr::from_ptr(name)), &mut *out, (*ext).e_context) };
     answer(|server| {
-        let all = server.instances(indom)?;
+        let all = server.instances(client, indom)?;
         let all: Vec<_> = all.iter().map(|i| (i.id as c_int, printable(&i.name))).collect();
         let found = match name.map(CStr::to_string_lossy) {
             // PCP lets a name be cut short at its first space.
@@ -297,7 +322,7 @@ unsafe extern "C" fn label(
     ext: *mut sys::pmdaExt,
 ) -> c_int {
     // SAFETY: see the top of the file.
-    let out = unsafe { &mut *out };
+    let (out, client) = unsafe { (&mut *out, (*ext).e_context) };
     answer(|server| match level & !(sys::PM_LABEL_COMPOUND | sys::PM_LABEL_OPTIONAL) {
         sys::PM_LABEL_ITEM => {
             // pmlogger gives up on all labels at an error, and asks about removed metrics too.
@@ -311,7 +336,7 @@ unsafe extern "C" fn label(
             Ok(1)
         }
         sys::PM_LABEL_INSTANCES => {
-            let mut instances = server.instances(ident as u32).unwrap_or_default();
+            let mut instances = server.instances(client, ident as u32).unwrap_or_default();
             // pmproxy would put the name itself in this label, escaped as Prometheus forbids.
             for instance in instances.iter_mut().filter(|instance| !instance.name.is_ascii()) {
                 instance.labels.push(("instname".into(), instance.name.clone().into()));

@@ -144,9 +144,12 @@ impl TracedProcess {
                 Method::Cupti => "cupti",
                 Method::Events => "events",
             };
-            self.labelled(Instance::new(id, self.thread_name(index)))
-                .label("thread", String::from_utf8_lossy(row.key.name()))
-                .label("method", method)
+            self.labelled(Instance {
+                is_name_public: true,
+                ..Instance::new(id, self.thread_name(index))
+            })
+            .label("thread", String::from_utf8_lossy(row.key.name()))
+            .label("method", method)
         })
     }
 

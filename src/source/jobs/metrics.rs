@@ -51,7 +51,11 @@ pub fn final_metric(running: &Metric, help: impl Into<Text>) -> Metric {
     let metric =
         Metric::new(final_id(running.id), name, running.ty, Semantics::Instant, running.unit);
     let summary = format!("Ended job: {}", running.summary);
-    Metric { labels: running.labels.clone(), ..metric.over(ENDED).help(summary, help) }
+    Metric {
+        labels: running.labels.clone(),
+        private: running.private,
+        ..metric.over(ENDED).help(summary, help)
+    }
 }
 
 pub fn fixed_metrics() -> Vec<Metric> {
@@ -128,9 +132,10 @@ metrics! {
     "1 if it has had no process for 30 s, or has none while another job runs on its CPUs. It \
      then claims no CPU and no GPU.";
 
-    NAME = (4, 80) "name" [JOBS] String Instant Unit::NONE,
+    NAME = (4, 80) "name" [JOBS] String(Job) Instant Unit::NONE,
     "The name that the user gave to the job",
-    "From the environment of its first task, cut to 200 characters. No value if it is not known.";
+    "From the environment of its first task, cut to 200 characters. No value if it is not known, \
+     nor by default under hidepid.";
     ACCOUNT = (4, 81) "account" [JOBS] String Instant Unit::NONE,
     "The account that the job is charged to",
     "From the prolog, else the environment of its first task. No value if it is not known.";
