@@ -22,7 +22,7 @@ const SHOWN_NAMES: usize = 8;
 #[derive(Clone, Default)]
 pub struct CgroupPlan {
     pub(super) layout: Arc<MetricLayout>,
-    pub(super) min_interval: Duration,
+    pub(super) min_interval: Option<Duration>,
     pub(super) rivals: CgroupRivals,
 }
 
@@ -105,7 +105,7 @@ impl CgroupCounters {
         let layout = &self.plan.layout;
         let &(series, statistic) = layout.served.get(&id)?;
         let totals = self.maker.totals_of(&layout.plan.series[series].key);
-        self.counters.sum(series, totals, statistic, fetch.now)
+        self.counters.sum(series, totals, statistic, fetch)
     }
 }
 

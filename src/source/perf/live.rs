@@ -88,7 +88,7 @@ impl LiveState {
 
     /// Does what is done once a fetch, at its first metric.
     fn note_fetch(&mut self, fetch: &Fetch) {
-        if self.counters.note_fetch(fetch.now) {
+        if self.counters.note_fetch(fetch) {
             self.request_machine_check(fetch.now);
             if std::mem::take(&mut self.was_interrupted) {
                 self.interruption = Interruption::Unreported;

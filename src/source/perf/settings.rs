@@ -19,8 +19,9 @@ pub struct Settings {
     /// `None` stands for [`Preset::DEFAULT`], and top-down where that is free.
     #[serde(deserialize_with = "presets")]
     pub(super) presets: Option<Vec<Preset>>,
-    #[serde(deserialize_with = "crate::settings::duration")]
-    pub(super) min_interval: Duration,
+    /// Unless it is written, it depends on the client.
+    #[serde(deserialize_with = "some_duration")]
+    pub(super) min_interval: Option<Duration>,
     pub(super) cpus: CpuSelection,
     #[serde(deserialize_with = "named_apart")]
     pub(super) events: BTreeMap<EventName, ConfigEntry>,
@@ -42,12 +43,7 @@ impl Settings {
 
 impl Default for Settings {
     fn default() -> Self {
-        Self {
-            presets: None,
-            min_interval: Duration::from_millis(10),
-            cpus: CpuSelection::All,
-            events: BTreeMap::new(),
-        }
+        Self { presets: None, min_interval: None, cpus: CpuSelection::All, events: BTreeMap::new() }
     }
 }
 
@@ -78,6 +74,10 @@ impl Settings {
 
 fn presets<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Vec<Preset>>, D::Error> {
     crate::settings::keywords(input).map(Some)
+}
+
+fn some_duration<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Duration>, D::Error> {
+    crate::settings::duration(input).map(Some)
 }
 
 /// The events of a list have names of their own, which must be few, short and no other entry's.

@@ -18,6 +18,7 @@ use std::time::{Duration, Instant};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::metric::Values;
+use crate::source::Fetch;
 use change::FetchTables;
 pub use change::{ChangeMaker, CounterChange, FailedCounter};
 use freeze::ControllerWatch;
@@ -26,6 +27,11 @@ use group::{EventGroup, MemberPosition};
 pub use open::{PATIENCE, is_transient};
 pub use sys::{CgroupRivals, EventOpener};
 use totals::SeriesTotals;
+
+/// What stands for `perf.min_interval` where that is not set. Counts that are close in time show
+/// what other users' programs do, so only root gets them.
+const INTERVAL_FOR_ROOT: Duration = Duration::from_millis(10);
+const INTERVAL_FOR_OTHERS: Duration = Duration::from_millis(100);
 
 /// Which of a series' numbers a metric serves.
 #[derive(Clone, Copy, Debug)]
@@ -92,7 +98,7 @@ pub struct OpenCounters {
     totals: Vec<SeriesTotals>,
     buffer: Vec<u64>,
     counting: Counting,
-    pub min_interval: Duration,
+    pub min_interval: Option<Duration>,
     fetch: FetchStart,
     /// The next fetch must read the groups again, whatever `min_interval` says.
     have_readings_expired: bool,
@@ -193,15 +199,17 @@ impl OpenCounters {
         }
     }
 
-    /// Call it before each metric of the fetch that began at `now`. Says whether this is the first.
-    pub fn note_fetch(&mut self, now: Instant) -> bool {
-        if self.fetch.now == Some(now) {
+    /// Call it before each metric of a fetch. Says whether this is the first.
+    pub fn note_fetch(&mut self, fetch: &Fetch) -> bool {
+        if self.fetch.now == Some(fetch.now) {
             return false;
         }
+        let by_default =
+            if fetch.is_unprivileged { INTERVAL_FOR_OTHERS } else { INTERVAL_FOR_ROOT };
         self.fetch = FetchStart {
-            now: Some(now),
+            now: Some(fetch.now),
             counting: self.counting,
-            min_interval: self.min_interval,
+            min_interval: self.min_interval.unwrap_or(by_default),
             totals: FxHashMap::default(),
         };
         if std::mem::take(&mut self.have_readings_expired) {
@@ -322,10 +330,10 @@ impl OpenCounters {
         series: usize,
         totals: impl Iterator<Item = usize>,
         statistic: Statistic,
-        now: Instant,
+        fetch: &Fetch,
     ) -> Option<u64> {
-        self.note_fetch(now);
-        self.refresh(series, now);
+        self.note_fetch(fetch);
+        self.refresh(series, fetch.now);
         let sources = &self.tables.sources[self.tables.series[series].sources.clone()];
         let mut groups = sources.iter().map(|source| &self.groups[source.group]).peekable();
         groups.peek()?;
