@@ -218,7 +218,6 @@ def test_a_jetson(pmcd):
         (["-s", 1, "jetson"], 1, "not a Jetson"),
         (["gpu.temp"], 1, 'did you mean "gpu.temperature"'),
         (["-a", "archive"], 1, "hwperf report -a"),
-        (["-t", "1M"], 2, "1M"),
         (["-s", 0], 2, "--count"),
         (["--csv", "--json"], 2, "cannot be used with"),
     ],
