@@ -17,7 +17,27 @@ pub enum Quantity {
     Ipc,
     Cycles,
     Flops,
+    /// Over all FLOPs.
+    ScalarFlops,
+    /// The pipeline's slots, which are the base of the eight below.
+    Slots,
+    Retiring,
+    BadSpeculation,
+    FrontendBound,
+    BackendBound,
+    HeavyOperations,
+    BranchMispredicts,
+    FetchLatency,
+    MemoryBound,
+    /// All that the cgroup is charged with, the page cache too.
     Memory,
+    ResidentMemory,
+    OomKills,
+    /// The time for which some task waited. The base of these three is the job's time, without
+    /// pauses and without the time that was suspended or unread.
+    CpuWait,
+    IoWait,
+    MemoryWait,
     MemoryTraffic,
     CpuEnergy,
     DramEnergy,
@@ -80,6 +100,11 @@ pub enum Quantity {
 impl Quantity {
     pub fn is_core_count(&self) -> bool {
         matches!(self, Self::Cycles | Self::Flops | Self::Event(_))
+    }
+
+    /// Whether it is a time that the kernel adds up for the job's cgroup.
+    pub fn is_cgroup_time(&self) -> bool {
+        matches!(self, Self::CpuTime | Self::CpuWait | Self::IoWait | Self::MemoryWait)
     }
 
     /// Whether it comes from the GPU's profiling fields, which the lock pauses.

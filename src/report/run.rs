@@ -121,6 +121,8 @@ pub enum Caveat {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum PartKind {
     Gpu,
+    /// A MIG instance of the node, named `gpu3.gi2`. In a job's run it is one of the GPUs instead.
+    Mig,
     /// One code on one GPU, named `gpu0.xid79`.
     Xid,
     Engine,
@@ -138,6 +140,11 @@ impl PartKind {
     pub fn is_traced(self) -> bool {
         matches!(self, Self::CudaThread | Self::CudaProcess)
     }
+}
+
+/// The GPU that a name such as `gpu3`, `gpu3.gi2` or `gpu3.xid79` is of.
+pub fn board_of(name: &str) -> &str {
+    name.split('.').next().unwrap_or(name)
 }
 
 /// A GPU, a rail, a thread or the like, on a node.
@@ -183,13 +190,13 @@ pub struct NodeRun {
     /// The hardware threads on which it could run. More than `cpus` if its cpuset was inherited.
     pub usable_cpus: Option<u32>,
     pub memory_limit: Option<f64>,
-    /// All that it held, measured or not, and the boards of its MIG instances.
+    /// All that it held, measured or not. A MIG instance counts as one, and its board does not.
     pub gpus: BTreeSet<String>,
     /// Whether the scheduler said which GPUs are the job's. If not, the base of `GpuBusy` is only
     /// the time for which the job had a process on them. Archives without
     /// `hwperf.job.gpu.granted` cannot say, and are taken at their word.
     pub is_gpu_grant_known: bool,
-    /// By their instance names in `hwperf.mig`, such as `gpu3.gi2`.
+    /// Those of `gpus` that are MIG instances, such as `gpu3.gi2`.
     pub mig_instances: BTreeSet<String>,
     /// Those that concern the job's time on this node, at most one of each kind.
     pub caveats: Vec<Caveat>,
@@ -203,6 +210,11 @@ impl NodeRun {
     /// `seconds` without the time for which the job was suspended.
     pub fn active_seconds(&self) -> f64 {
         (self.seconds - self.account.amount(Quantity::Suspended).unwrap_or_default()).max(0.0)
+    }
+
+    /// How a finding names one of its GPUs.
+    pub fn place_of(&self, gpu: &str) -> String {
+        format!("{} {gpu}", self.node)
     }
 
     pub fn parts(&self, kind: PartKind) -> impl Iterator<Item = &NodePart> {
@@ -291,6 +303,10 @@ impl Run {
 
     pub fn gpu_count(&self) -> usize {
         self.nodes.iter().map(|node| node.gpus.len()).sum()
+    }
+
+    pub fn has_mig_instances(&self) -> bool {
+        self.nodes.iter().any(|node| !node.mig_instances.is_empty())
     }
 
     /// `None` unless it is known for every node.

@@ -31,8 +31,12 @@ pub fn count(value: f64) -> String {
     if value < 1e6 { format!("{value:.0}") } else { scaled(value, "") }
 }
 
+/// Always in watt-hours, so that any two can be compared.
 pub fn energy(joules: f64) -> String {
-    if joules < 3600.0 { scaled(joules, "J") } else { scaled(joules / 3600.0, "Wh") }
+    match joules / 3600.0 {
+        watt_hours @ ..1.0 => format!("{} mWh", number(watt_hours * 1e3)),
+        watt_hours => scaled(watt_hours, "Wh"),
+    }
 }
 
 /// Near 0 and 100 it has a decimal, so that a little is not shown as nothing, nor most as all.
@@ -91,7 +95,7 @@ mod tests {
         );
         assert_eq!(scaled(2.7e13, "FLOP"), "27.0 TFLOP");
         assert_eq!(scaled(1073741824.0, "B"), "1.00 GiB");
-        assert_eq!(energy(7.2e6), "2.00 kWh");
+        assert_eq!([2280.0, 4560.0, 7.2e6].map(energy), ["633 mWh", "1.27 Wh", "2.00 kWh"]);
         assert_eq!(
             [0.0, 0.004, 0.5, 0.997, 1.0].map(percent),
             ["0%", "0.4%", "50%", "99.7%", "100%"]

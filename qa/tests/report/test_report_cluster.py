@@ -171,7 +171,7 @@ def test_the_ranking_has_the_worst_first_and_the_same_findings(cluster):
     assert ids("--since", "2026-03-03") == ids("--since", 20260303) == []
     text = report("-a", cluster.dir, "--since", 0, "--top", 3).stdout
     assert f"the first 3 of {len(cluster.jobs)}" in text
-    assert re.search(r"(?m)^  201 +bob .* 32\.1 +95% +0 +4\.01 +15% +3\.37 +gpu_low$", text)
+    assert re.search(r"(?m)^  201 +bob .* 32\.1 +50% +0 +4\.01 +15% +3\.37 +gpu_low$", text)
 
 
 def test_the_summary_fits_one_screen_and_keeps_the_machine_apart(cluster):

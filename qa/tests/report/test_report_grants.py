@@ -49,7 +49,7 @@ def archives(tmp_path_factory):
         job(14, load=Load(cpu=1 / 16), facts={"cpu.granted": None, "cpu.cores": None}),
         job(15, load=Load(cpu=1 / 16), facts={"cpu.cores": None}),
         job(16, load=Load(cpu=0.25), shares_cpus=True, facts={"cpu.count": 64}),
-        job(20, load=Load(gpus=(0.1,) * 8), gpus=[0], facts={"gpu.granted": None}),
+        job(20, load=Load(cpu=0.5, gpus=(0.1,) * 8), gpus=[0], facts={"gpu.granted": None}),
         job(30),
         job(31, gpus=[0, 1]),
         job(40, facts={"nodes": 4}),

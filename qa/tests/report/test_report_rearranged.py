@@ -98,7 +98,10 @@ def figures(rows):
         assert (*key, "id") not in flat
         events = row["totals"]["events"]
         found = {finding["code"]: finding["figure"] for finding in row["findings"]}
-        for name, value in (row["job"] | row["totals"] | events | found | {"events": 0}).items():
+        # Hosts are renamed, so the fullest node's name may differ.
+        fullest = (row["totals"]["fullest_node"] or {}).get("memory_peak_bytes")
+        nested = {"events": 0, "fullest_node": fullest}
+        for name, value in (row["job"] | row["totals"] | events | found | nested).items():
             flat[*key, name] = value
     return flat
 

@@ -21,14 +21,14 @@ impl Waste {
         Self { core_seconds: 0.0, gpu_seconds }
     }
 
-    /// A job's waste, from the codes and the waste of its findings. Those about unused and about
-    /// little used GPUs are of different GPUs, so they add up. Any others may describe the same
-    /// lost time, so the largest counts.
+    /// A job's waste, from the codes and the waste of its findings. Those about unused GPUs, little
+    /// used ones and low SM activity are of different GPUs, so they add up. Any others may describe
+    /// the same lost time, so the largest counts.
     pub(super) fn of_findings<'a>(findings: impl Iterator<Item = (&'a str, Self)>) -> Self {
         let (mut idle_gpus, mut most) = (Self::default(), Self::default());
         for (code, waste) in findings {
             match code {
-                "gpu_unused" | "gpu_low" => idle_gpus += waste,
+                "gpu_unused" | "gpu_low" | "gpu_sm_low" => idle_gpus += waste,
                 _ => most = most.larger(waste),
             }
         }
@@ -79,6 +79,10 @@ impl Finding {
         Self { code: code.name(), text, remedy, figure, threshold, machine_fault, places, waste }
     }
 
+    pub(super) fn is(&self, code: FindingCode) -> bool {
+        self.code == code.name()
+    }
+
     pub(super) fn at(self, places: Vec<String>) -> Self {
         Self { places, ..self }
     }
@@ -102,8 +106,17 @@ fn remedy(code: FindingCode) -> &'static str {
         Imbalance => "Share the work more evenly. If it is even, report the slow node.",
         Collapse => "Look in the job's output at that time for a hang or a dead task.",
         MemoryUnused => "Ask for less memory, and the job may start sooner.",
+        OomKilled => "Ask for more memory, or use less.",
+        CpuWait => "Start no more threads and tasks than the job has cores.",
+        IoWait => "Read and write in larger pieces, sync less often, or use faster storage.",
+        MemoryWait => "Ask for more memory, or work on less data at a time.",
+        GpuSmLow => "Give each kernel more work (larger batches), or ask for a MIG slice.",
+        GpuStarved => "Ask for more cores for each GPU, or move work from them to the GPU.",
+        GpuImbalance => "Share the work more evenly among the GPUs, or ask for fewer.",
+        IdleStretch => "Do what the job did then in a smaller job of its own.",
+        GpuAppXid => "Look for a CUDA error in the job's output, and try compute-sanitizer.",
         GpuLost => "Report the node, and run the job again.",
-        GpuXid => "Report the node. Codes 13, 31 and 43 can also be a bug in the program.",
+        GpuXid => "Report the node, and check the job's results.",
         GpuEcc => "Report the node, and check the job's results.",
         GpuThrottled => "Report the node: its cooling needs a look.",
         Overcurrent => "Choose a lower power mode, or check the supply.",

@@ -1,13 +1,15 @@
 //! Findings about the hardware, which are no fault of the job's.
 
 use super::finding::Finding;
+use super::xid;
 use crate::report::account::{Quantity, Tally};
 use crate::report::run::{PartKind, Run};
 use crate::report::settings::{FindingCode, Settings};
 use crate::report::words::{counted, percent, some_of};
 
 pub fn findings(run: &Run, settings: &Settings) -> Vec<Finding> {
-    let found = [lost(run), xids(run), ecc(run), throttled(run, settings), overcurrent(run)];
+    let found =
+        [lost(run), xid::of_machine(run), ecc(run), throttled(run, settings), overcurrent(run)];
     found.into_iter().flatten().collect()
 }
 
@@ -40,19 +42,6 @@ fn lost(run: &Run) -> Option<Finding> {
     let (places, _) = faulty(run, Quantity::Available, |tally| tally.amount < tally.base)?;
     let what = format!("{} that stopped answering", counted(places.len(), "GPU"));
     Some(errors(FindingCode::GpuLost, &what, places.len() as f64, places))
-}
-
-fn xids(run: &Run) -> Option<Finding> {
-    let (places, tallies) = faulty(run, Quantity::Xids, |tally| tally.amount > 0.0)?;
-    let parts = run.nodes.iter().flat_map(|node| node.parts(PartKind::Xid));
-    let raised = parts.filter(|part| part.account.amount(Quantity::Xids) > Some(0.0));
-    let codes = raised.filter_map(|part| Some(part.name.split_once(".xid")?.1));
-    let codes = Vec::from_iter(std::collections::BTreeSet::from_iter(codes));
-    let mut what = counted(total(&tallies) as usize, "XID error");
-    if !codes.is_empty() {
-        what += &format!(", code {},", some_of(&codes));
-    }
-    Some(errors(FindingCode::GpuXid, &what, total(&tallies), places))
 }
 
 fn ecc(run: &Run) -> Option<Finding> {

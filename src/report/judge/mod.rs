@@ -1,22 +1,24 @@
 //! From runs to totals and findings. Nothing here rests on time that was not measured, or on a
 //! grant that is not known.
 
+mod bottleneck;
 mod finding;
-mod load;
+mod job;
 mod machine;
 mod summary;
+mod topdown;
 mod totals;
 mod trust;
-mod work;
+mod xid;
 
 use super::run::Run;
 use super::settings::Settings;
 pub use finding::{Finding, Waste};
-pub use load::judge_short_jobs;
+pub use job::{Outlier, judge_short_jobs};
 pub use summary::{JobBrief, JobFacts, Summary, Usage};
+pub use topdown::Topdown;
 pub use totals::Totals;
 pub use trust::archive_caveats;
-pub use work::Outlier;
 
 pub struct Assessment {
     pub run: Run,
@@ -29,25 +31,24 @@ impl Assessment {
     pub fn of(run: Run, settings: &Settings) -> Self {
         Self {
             summary: summarise(&run, settings),
-            node_outlier: work::node_outlier(&run),
-            gpu_outlier: work::gpu_outlier(&run),
+            node_outlier: job::node_outlier(&run),
+            gpu_outlier: job::gpu_outlier(&run),
             run,
         }
     }
 }
 
 pub fn summarise(run: &Run, settings: &Settings) -> Summary {
-    let mut findings = Vec::new();
-    if run.job.is_some() {
-        findings.extend(load::findings(run, settings));
-        findings.extend(work::findings(run, settings));
-        findings.sort_by(|a, b| b.waste.weight(settings).total_cmp(&a.waste.weight(settings)));
-    }
+    let mut findings = match run.job {
+        Some(_) => job::findings(run, settings),
+        None => Vec::from_iter(xid::of_programs(run)),
+    };
     findings.extend(machine::findings(run, settings));
     for (code, remedy) in &settings.remedies {
-        for finding in findings.iter_mut().filter(|finding| finding.code == code.name()) {
+        for finding in findings.iter_mut().filter(|finding| finding.is(*code)) {
             finding.remedy.clone_from(remedy);
         }
     }
-    Summary::new(run, findings, trust::caveats(run, settings))
+    let bottleneck = bottleneck::of(run, &findings, settings);
+    Summary::new(run, findings, bottleneck, trust::caveats(run, settings))
 }

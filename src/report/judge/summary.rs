@@ -4,6 +4,7 @@
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
+use super::bottleneck::Bottleneck;
 use super::finding::{Finding, Waste};
 use super::totals::Totals;
 use crate::report::account::Quantity;
@@ -124,15 +125,21 @@ pub struct Summary {
     pub totals: Totals,
     /// If nodes are missing, the totals of the others.
     pub partial_totals: Option<Box<Totals>>,
-    /// The job's own by what they wasted, and then the machine's.
+    /// What may have ended the job, then its others by what they wasted, and then the machine's.
     pub findings: Vec<Finding>,
+    pub bottleneck: Option<Bottleneck>,
     /// Why the figures may fall short, a sentence each.
     #[serde(default)]
     pub caveats: Vec<String>,
 }
 
 impl Summary {
-    pub(super) fn new(run: &Run, findings: Vec<Finding>, caveats: Vec<String>) -> Self {
+    pub(super) fn new(
+        run: &Run,
+        findings: Vec<Finding>,
+        bottleneck: Option<Bottleneck>,
+        caveats: Vec<String>,
+    ) -> Self {
         let (mut totals, mut partial_totals) = (Totals::of_run(run), None);
         if run.missing_nodes() > 0 {
             let withheld = totals.withheld();
@@ -146,6 +153,7 @@ impl Summary {
             totals,
             partial_totals,
             findings,
+            bottleneck,
             caveats,
         };
         summary.sum_waste();
@@ -177,7 +185,15 @@ impl Summary {
     pub fn brief(&self) -> Option<JobBrief> {
         let [cores, gpus] = self.usage();
         let codes = Vec::from_iter(self.findings.iter().map(|finding| &*finding.code)).join(" ");
-        Some(JobBrief { job: self.job.clone()?, cores, gpus, codes, caveats: self.caveats.len() })
+        let bottleneck = self.bottleneck.as_ref().map(|bottleneck| bottleneck.code.clone());
+        Some(JobBrief {
+            job: self.job.clone()?,
+            cores,
+            gpus,
+            codes,
+            bottleneck,
+            caveats: self.caveats.len(),
+        })
     }
 }
 
@@ -223,6 +239,8 @@ pub struct JobBrief {
     pub gpus: Usage,
     /// Those of its findings, with spaces between them.
     pub codes: String,
+    /// Its code.
+    pub bottleneck: Option<String>,
     pub caveats: usize,
 }
 
@@ -232,6 +250,7 @@ struct BriefEntry {
     totals: LoadTotals,
     partial_totals: Option<LoadTotals>,
     findings: Vec<BriefFinding>,
+    bottleneck: Option<BriefBottleneck>,
     #[serde(default)]
     caveats: Vec<IgnoredAny>,
 }
@@ -241,6 +260,11 @@ struct BriefFinding {
     code: String,
     wasted_core_seconds: f64,
     wasted_gpu_seconds: f64,
+}
+
+#[derive(Deserialize)]
+struct BriefBottleneck {
+    code: String,
 }
 
 /// The fields of [`Totals`] that make up a [`Usage`].
@@ -291,7 +315,8 @@ impl LoadTotals {
 }
 
 impl From<BriefEntry> for JobBrief {
-    fn from(BriefEntry { job, totals, partial_totals, findings, caveats }: BriefEntry) -> Self {
+    fn from(entry: BriefEntry) -> Self {
+        let BriefEntry { job, totals, partial_totals, findings, bottleneck, caveats } = entry;
         let wastes = findings.iter().map(|finding| {
             let (core_seconds, gpu_seconds) =
                 (finding.wasted_core_seconds, finding.wasted_gpu_seconds);
@@ -299,6 +324,7 @@ impl From<BriefEntry> for JobBrief {
         });
         let [cores, gpus] = partial_totals.unwrap_or(totals).usage(Waste::of_findings(wastes));
         let codes = Vec::from_iter(findings.iter().map(|finding| &*finding.code)).join(" ");
-        Self { job, cores, gpus, codes, caveats: caveats.len() }
+        let bottleneck = bottleneck.map(|bottleneck| bottleneck.code);
+        Self { job, cores, gpus, codes, bottleneck, caveats: caveats.len() }
     }
 }

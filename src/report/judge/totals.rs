@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use super::topdown::Topdown;
 use crate::report::account::Quantity::{self, *};
 use crate::report::account::Tally;
 use crate::report::run::{Caveat, Ending, NodeRun, Run};
@@ -15,6 +16,9 @@ const MOST_SHARED: f64 = 0.1;
 const MOST_UNMEASURED: f64 = 0.02;
 /// Counting begins and ends up to this long from the job's own start and end.
 const COUNTING_LAG_SECONDS: f64 = 1.0;
+/// A job is charged with all the cycles of its CPUs. At a lower load than this, too many of them are
+/// those of interrupts and daemons to give its clock.
+const LEAST_LOAD_FOR_CLOCK: f64 = 0.25;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -27,12 +31,27 @@ pub struct Totals {
     pub idle_core_seconds: Option<f64>,
     /// This and the other peaks and limits are summed over the nodes.
     pub memory_peak_bytes: Option<f64>,
+    /// Without the page cache, which is in the peak above.
+    pub memory_resident_peak_bytes: Option<f64>,
     pub memory_limit_bytes: Option<f64>,
+    /// Only where there are several nodes.
+    pub fullest_node: Option<NodeMemory>,
+    pub oom_kills: Option<f64>,
+    /// This and the next two are the share of the time in which some task waited.
+    pub cpu_wait_percent: Option<f64>,
+    pub io_wait_percent: Option<f64>,
+    pub memory_wait_percent: Option<f64>,
     pub cycles: Option<f64>,
+    /// Of the cores while they were busy.
+    pub clock_hertz: Option<f64>,
+    pub topdown: Option<Topdown>,
     pub instructions: Option<f64>,
     pub ipc: Option<f64>,
     pub flops: Option<f64>,
     pub flops_per_second: Option<f64>,
+    pub vector_flops_percent: Option<f64>,
+    /// Of memory traffic.
+    pub flops_per_byte: Option<f64>,
     pub memory_traffic_bytes: Option<f64>,
     pub memory_bytes_per_second: Option<f64>,
     pub cpu_energy_joules: Option<f64>,
@@ -83,6 +102,10 @@ impl Totals {
         let mean =
             |quantity| pooled(nodes.iter().filter_map(|node| node.account.get(&quantity))).rate();
         let percent = |quantity| mean(quantity).map(|share| share * 100.0);
+        let waited = |quantity: Quantity| {
+            let each = Vec::from_iter(nodes.iter().filter_map(|node| wait(node, &quantity)));
+            pooled(&each).rate().map(|share| share * 100.0)
+        };
         let total = |quantity: Quantity| {
             amount(quantity.clone()).filter(|_| nodes.iter().all(|node| is_whole(node, &quantity)))
         };
@@ -111,12 +134,28 @@ impl Totals {
             granted_core_seconds: granted_cores.as_ref().map(granted),
             idle_core_seconds: granted_cores.as_ref().map(left_idle),
             memory_peak_bytes: peak(Memory),
+            memory_resident_peak_bytes: nodes.iter().map(resident_peak).sum(),
             memory_limit_bytes: sum(&|node| node.memory_limit),
+            fullest_node: (nodes.len() > 1).then(|| NodeMemory::fullest(nodes)).flatten(),
+            oom_kills: amount(OomKills),
+            cpu_wait_percent: waited(CpuWait),
+            io_wait_percent: waited(IoWait),
+            memory_wait_percent: waited(MemoryWait),
             cycles: amount(Cycles),
+            clock_hertz: nodes
+                .iter()
+                .map(clock)
+                .collect::<Option<Vec<_>>>()
+                .and_then(|each| pooled(&each).rate()),
+            topdown: Topdown::of(nodes),
             instructions: amount(Ipc),
             ipc: mean(Ipc),
             flops: amount(Flops),
             flops_per_second: rate(Flops),
+            vector_flops_percent: percent(ScalarFlops).map(|scalar| (100.0 - scalar).max(0.0)),
+            flops_per_byte: total(Flops)
+                .zip(total(MemoryTraffic).filter(|&bytes| bytes > 0.0))
+                .map(|(flops, bytes)| flops / bytes),
             memory_traffic_bytes: total(MemoryTraffic),
             memory_bytes_per_second: rate(MemoryTraffic)
                 .filter(|_| nodes.iter().all(|node| node.job.is_none() || has_traffic(node))),
@@ -141,6 +180,68 @@ impl Totals {
             events,
         }
     }
+}
+
+/// A job's memory on one node.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct NodeMemory {
+    pub name: String,
+    pub memory_peak_bytes: f64,
+    pub memory_resident_peak_bytes: Option<f64>,
+    pub memory_limit_bytes: Option<f64>,
+}
+
+impl NodeMemory {
+    pub(super) fn of(node: &NodeRun) -> Option<Self> {
+        Some(Self {
+            name: node.node.clone(),
+            memory_peak_bytes: node.account.peak(Memory)?,
+            memory_resident_peak_bytes: resident_peak(node),
+            memory_limit_bytes: node.memory_limit.filter(|&limit| limit > 0.0),
+        })
+    }
+
+    /// The nearest to its limit, or with no limits the one that has most.
+    pub(super) fn fullest(nodes: &[NodeRun]) -> Option<Self> {
+        let fullness = |node: &Self| (node.share().unwrap_or_default(), node.needed());
+        let each = nodes.iter().rev().filter_map(Self::of);
+        each.reduce(|most, next| if fullness(&next) >= fullness(&most) { next } else { most })
+    }
+
+    /// What was resident. Archives of release 0.2 have only the peak with the page cache.
+    pub(super) fn needed(&self) -> f64 {
+        self.memory_resident_peak_bytes.unwrap_or(self.memory_peak_bytes)
+    }
+
+    pub(super) fn share(&self) -> Option<f64> {
+        Some(self.needed() / self.memory_limit_bytes?)
+    }
+}
+
+/// A job that was sampled only before its first task began has none.
+fn resident_peak(node: &NodeRun) -> Option<f64> {
+    node.account.peak(ResidentMemory).filter(|&peak| peak > 0.0)
+}
+
+/// The time for which some task waited, over all the job's time on the node that was read.
+pub fn wait(node: &NodeRun, quantity: &Quantity) -> Option<Tally> {
+    let waited = node.account.get(quantity).filter(|waited| waited.base > 0.0)?;
+    let base = waited.base + node.pause_seconds;
+    Some(Tally { amount: waited.amount.min(base), base, ..Tally::default() })
+}
+
+/// Cycles over CPU time. The lock stops only the cycles, so they must be of all the job's time.
+fn clock(node: &NodeRun) -> Option<Tally> {
+    let (cycles, time) = (node.account.get(&Cycles)?, node.account.get(&CpuTime)?);
+    let with_steps = node.active_seconds() - node.pause_seconds;
+    let is_brief = |time: f64| time <= MOST_UNMEASURED * with_steps;
+    let shared = node.account.amount(CpuShared).unwrap_or_default();
+    let is_comparable = is_brief(with_steps - cycles.base) && is_brief(shared);
+    (is_comparable && time.rate()? >= LEAST_LOAD_FOR_CLOCK).then(|| Tally {
+        amount: cycles.amount,
+        base: time.amount,
+        ..Tally::default()
+    })
 }
 
 /// Those that have a rate, as one.
@@ -173,6 +274,11 @@ pub fn is_unconfined(node: &NodeRun) -> bool {
 pub fn granted_cpu_time(node: &NodeRun) -> Option<Tally> {
     let shared = node.account.amount(CpuShared).unwrap_or_default();
     cpu_time(node).filter(|_| is_unconfined(node) || shared <= MOST_SHARED * node.seconds)
+}
+
+/// The share of its cores' time that a job used, if that is known for every node.
+pub fn cpu_load(nodes: &[NodeRun]) -> Option<f64> {
+    pooled(&nodes.iter().map(granted_cpu_time).collect::<Option<Vec<_>>>()?).rate()
 }
 
 /// Busy time over GPU-seconds, if it is known for how long the job held its GPUs.

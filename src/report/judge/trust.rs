@@ -1,6 +1,7 @@
 //! Why a run's figures may fall short of what it did, and why it was not judged.
 
 use super::totals::{is_unconfined, is_whole};
+use super::xid;
 use crate::report::account::Quantity::{self, *};
 use crate::report::run::{Caveat, Ending, NodeRun, PartKind, Run};
 use crate::report::settings::Settings;
@@ -82,8 +83,29 @@ impl RunCaveats<'_> {
         self.add_time(CpuShared, |time, place| {
             format!("CPUs were shared with other jobs for {time} on {place}.")
         });
-        self.add_time(GpuShared, |time, place| {
-            format!("GPUs were shared for {time} on {place}, and not counted then.")
+        let has_boards =
+            |node: &NodeRun| node.mig_instances.is_empty() || node.gpus != node.mig_instances;
+        self.add(
+            |node| node.account.amount(GpuShared).filter(|_| has_boards(node)),
+            |on| {
+                format!(
+                    "GPUs were shared for {} on {}, and not counted then.",
+                    on.time(),
+                    on.place()
+                )
+            },
+        );
+        self.add_where(
+            |node| !node.mig_instances.is_empty(),
+            |_| {
+                "A MIG instance counts as one GPU, and has no power or temperature of its own."
+                    .into()
+            },
+        );
+        self.add_where(xid::has_unknown_culprit, |place| {
+            format!(
+                "A program caused an XID error on a shared GPU of {place}; it may be this job's."
+            )
         });
         self.add_where(
             |node| node.restarts > 0,

@@ -1,6 +1,7 @@
 //! Folds the tasks of an array, and a user's many like jobs, and judges them by their sum.
 
 use std::hash::{Hash, Hasher};
+use std::rc::Rc;
 
 use rustc_hash::FxHashMap;
 
@@ -23,6 +24,8 @@ pub struct Group {
     pub further_waste: Waste,
     /// Of the findings of its jobs and of its own, with spaces between them.
     pub codes: String,
+    /// The code of the bottleneck, if all its jobs have the same.
+    pub bottleneck: Option<Rc<str>>,
     pub lacks_nodes: bool,
 }
 
@@ -77,6 +80,7 @@ impl Group {
         let (mut all, mut short) = (JobSum::default(), JobSum::default());
         let (mut codes, mut lacks_nodes) = (Vec::new(), false);
         let (first, mut has_one_name) = (&rows[members[0]], true);
+        let mut bottleneck = first.bottleneck.clone();
         for row in members.iter().map(|&place| &rows[place]) {
             all.add(row);
             if row.seconds < settings.min_measured.as_secs_f64() {
@@ -85,6 +89,7 @@ impl Group {
             for code in row.codes.split_whitespace() {
                 codes.extend((!codes.contains(&code)).then_some(code));
             }
+            bottleneck.take_if(|code| row.bottleneck.as_ref() != Some(code));
             lacks_nodes |= row.missing_nodes > 0;
             has_one_name &= row.name == first.name;
         }
@@ -99,7 +104,7 @@ impl Group {
             false => format!("{}*", stem(name)),
         });
         let (seconds, codes) = (all.seconds, codes.join(" "));
-        Self { members, name, seconds, cores, gpus, further_waste, codes, lacks_nodes }
+        Self { members, name, seconds, cores, gpus, further_waste, codes, bottleneck, lacks_nodes }
     }
 }
 

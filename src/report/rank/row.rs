@@ -63,6 +63,8 @@ pub struct Row {
     pub gpus: Usage,
     /// Those of its findings, with spaces between them.
     pub codes: Rc<str>,
+    /// Its code.
+    pub bottleneck: Option<Rc<str>>,
     /// How many caveats count against it where another row has the same run.
     pub(super) caveats: u16,
     pub standing: Standing,
@@ -86,7 +88,7 @@ impl SharedTexts {
 
 impl Row {
     pub(super) fn new(
-        JobBrief { job, cores, gpus, codes, caveats }: JobBrief,
+        JobBrief { job, cores, gpus, codes, bottleneck, caveats }: JobBrief,
         standing: Standing,
         origin: Origin,
         entry: EntryPlace,
@@ -109,6 +111,7 @@ impl Row {
             cpu_count: job.cpus.unwrap_or_default(),
             gpu_count: job.gpus,
             codes: texts.get(codes),
+            bottleneck: bottleneck.map(|code| texts.get(code)),
             caveats: caveats as u16,
             cores,
             gpus,

@@ -14,7 +14,7 @@ fn job(id: &str, start: f64, end: f64, busy: f64) -> JobBrief {
     let (idle, has_finding) = (granted * (1.0 - busy), busy < 0.5 && end - start >= 300.0);
     let cores = Usage { granted, idle, wasted: if has_finding { idle } else { 0.0 } };
     let codes = if has_finding { "cpu_idle" } else { "" }.into();
-    JobBrief { job, cores, gpus: Usage::default(), codes, caveats: 0 }
+    JobBrief { job, cores, gpus: Usage::default(), codes, bottleneck: None, caveats: 0 }
 }
 
 fn with(mut brief: JobBrief, change: impl FnOnce(&mut JobFacts)) -> JobBrief {

@@ -173,9 +173,9 @@ pub fn multiplexing(account: &mut Account) -> Option<Caveat> {
     let scheduled = account.take(|quantity| matches!(quantity, Quantity::Scheduled(_)));
     let has = |quantity: Quantity| account.amount(quantity).is_some();
     let shares = scheduled.iter().filter_map(|(quantity, tally)| match quantity {
-        Quantity::Scheduled(name) if name.is_empty() => {
-            tally.rate().filter(|_| has(Quantity::Cycles) || has(Quantity::Flops))
-        }
+        Quantity::Scheduled(name) if name.is_empty() => tally
+            .rate()
+            .filter(|_| [Quantity::Cycles, Quantity::Flops, Quantity::Slots].into_iter().any(has)),
         Quantity::Scheduled(name) => tally.rate().filter(|_| has(Quantity::Event(name.clone()))),
         _ => None,
     });

@@ -19,12 +19,13 @@ pub fn document(report: &Report) -> Document {
     document.trust.extend(report.gaps.sentences(GAPS_SHOWN));
     let findings = document.findings.iter_mut().flat_map(|group| &mut group.findings);
     let texts = findings.flat_map(|finding| [&mut finding.text, &mut finding.remedy]);
+    let verdict = document.verdict.iter_mut().flat_map(|it| [&mut it.code, &mut it.text]);
     let totals = document
         .totals
         .iter_mut()
         .flat_map(|line| line.details.iter_mut().chain([&mut line.figure]));
     let lines = document.identity.iter_mut().chain(&mut document.notes).chain(&mut document.trust);
-    for text in texts.chain(totals).chain(lines).chain([&mut document.title]) {
+    for text in texts.chain(verdict).chain(totals).chain(lines).chain([&mut document.title]) {
         *text = printable(text).into();
     }
     document

@@ -17,6 +17,8 @@ pub struct Document {
     /// What the reader should know before the figures.
     pub notes: Vec<String>,
     pub findings: Vec<FindingGroup>,
+    /// What limited the job, if the measurements single that out.
+    pub verdict: Option<ShownVerdict>,
     pub totals: Vec<TotalLine>,
     pub trust: Vec<String>,
     pub tables: Vec<ReportTable>,
@@ -34,6 +36,11 @@ pub struct ShownFinding {
     pub remedy: String,
     /// Empty if nothing countable was wasted.
     pub waste: String,
+}
+
+pub struct ShownVerdict {
+    pub code: String,
+    pub text: String,
 }
 
 pub struct TotalLine {

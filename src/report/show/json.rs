@@ -51,6 +51,7 @@ impl Serialize for SingleJson<'_> {
         map.serialize_entry("totals", &summary.totals)?;
         map.serialize_entry("partial_totals", &summary.partial_totals)?;
         map.serialize_entry("findings", &summary.findings)?;
+        map.serialize_entry("bottleneck", &summary.bottleneck)?;
         map.serialize_entry("caveats", &summary.caveats)?;
         map.serialize_entry("node_outlier", &assessment.and_then(|it| it.node_outlier.as_ref()))?;
         map.serialize_entry("gpu_outlier", &assessment.and_then(|it| it.gpu_outlier.as_ref()))?;
@@ -118,6 +119,7 @@ fn group(group: &Group, ranking: &Ranking) -> Value {
     object["wasted_core_seconds"] = json!(group.cores.known_waste());
     object["wasted_gpu_seconds"] = json!(group.gpus.known_waste());
     object["codes"] = group.codes.split_whitespace().collect();
+    object["bottleneck_code"] = json!(group.bottleneck.as_deref());
     object
 }
 

@@ -61,7 +61,7 @@ pub const LAYOUTS: [PartLayout; 7] = [
         figure("clock_hertz", "MHz", |a| a.rate(GpuClock), |hertz| count(hertz / 1e6)),
         figure("temperature_peak_celsius", "Max C", |a| a.peak(Temperature), count),
         figure("thermal_throttle_percent", "", |a| hundredfold(a.rate(ThermalThrottle)), percentage),
-        figure("power_throttle_percent", "", |a| hundredfold(a.rate(PowerThrottle)), percentage),
+        figure("power_throttle_percent", "Capped", |a| hundredfold(a.rate(PowerThrottle)), percentage),
         figure("xid_errors", "", |a| a.amount(Xids), count),
         figure("ecc_errors", "", |a| a.amount(EccErrors), count),
         figure("measured_seconds", "", |a| a.base(GpuBusy), duration),

@@ -90,6 +90,7 @@ struct ShownJob<'a> {
     seconds: f64,
     usage: [Usage; 2],
     codes: &'a str,
+    bottleneck: Option<&'a str>,
     /// Says that the figures are not those of all its nodes.
     part: Option<String>,
 }
@@ -160,6 +161,7 @@ impl Tables<'_> {
             ReportCell::figure("Time", Some(job.seconds), duration).optional(),
         ];
         cells.extend(self.usage_cells(job.usage, [None; 2]));
+        cells.push(text("Bottleneck", job.bottleneck).optional());
         let marks = job.row.is_running().then_some("running".into()).into_iter().chain(job.part);
         let marks = marks.map(|mark| format!("({mark})"));
         let words = Vec::from_iter(marks.chain([job.codes.into()]));
@@ -211,6 +213,7 @@ impl<'a> ShownJob<'a> {
             seconds: row.seconds,
             usage: [row.cores, row.gpus],
             codes: &row.codes,
+            bottleneck: row.bottleneck.as_deref(),
             part: (row.missing_nodes > 0).then(|| format!("{} of {allocated} nodes", row.nodes)),
         }
     }
@@ -227,6 +230,7 @@ impl<'a> ShownJob<'a> {
             seconds: group.seconds,
             usage: [group.cores, group.gpus],
             codes: &group.codes,
+            bottleneck: group.bottleneck.as_deref(),
             part: group.lacks_nodes.then(|| "nodes missing".into()),
         }
     }

@@ -1,13 +1,17 @@
 //! The document of one job, or of all that the archives hold.
 
-use super::document::{Document, FindingGroup, ReportCell, ReportTable, ShownFinding, TotalLine};
+use super::document::{
+    Document, FindingGroup, ReportCell, ReportTable, ShownFinding, ShownVerdict, TotalLine,
+};
 use super::figures::{bytes, percentage, period, resource_hours};
 use super::{Single, parts};
-use crate::report::judge::{Assessment, Finding, JobFacts, Totals, Waste};
+use crate::report::judge::{Assessment, Finding, JobFacts, Topdown, Totals, Waste};
 use crate::report::run::NodeRun;
 use crate::report::words::{count, counted, duration, energy, number, scaled, some_of};
 
 const NOT_MEASURED: &str = "not measured";
+/// Every job waits a little.
+const LEAST_WAIT_PERCENT: f64 = 1.0;
 
 /// `may_lack_nodes` says that some node, on which it may have run, was not logged.
 pub fn document(single: &Single, may_lack_nodes: bool) -> Document {
@@ -41,6 +45,7 @@ pub fn document(single: &Single, may_lack_nodes: bool) -> Document {
         part,
         notes: single.notes.clone(),
         findings,
+        verdict: summary.bottleneck.clone().map(|it| ShownVerdict { code: it.code, text: it.text }),
         totals: total_lines(single),
         trust: [&[coverage], &summary.caveats[..]].concat(),
         tables: single.assessment().map(tables).unwrap_or_default(),
@@ -48,8 +53,12 @@ pub fn document(single: &Single, may_lack_nodes: bool) -> Document {
 }
 
 fn tables(assessment: &Assessment) -> Vec<ReportTable> {
-    let nodes = assessment.run.nodes.iter().map(|node| (node.node.clone(), node_row(node)));
-    let nodes = ReportTable::new("Nodes", assessment.node_outlier.as_ref(), nodes.collect());
+    let has_resident = assessment.summary.known_totals().memory_resident_peak_bytes.is_some();
+    let nodes = &assessment.run.nodes;
+    let rows = nodes.iter().map(|node| (node.node.clone(), node_row(node, has_resident)));
+    // The row of a single node would only repeat the totals.
+    let nodes = ReportTable::new("Nodes", assessment.node_outlier.as_ref(), rows.collect())
+        .filter(|_| nodes.len() > 1);
     nodes.into_iter().chain(parts::tables(assessment)).collect()
 }
 
@@ -154,24 +163,31 @@ fn total_lines(single: &Single) -> Vec<TotalLine> {
             with(totals.cpu_seconds, duration, "of CPU time"),
         ],
     );
+    line("Memory", is_job, memory(totals));
+    let notable = |percent: Option<f64>| percent.filter(|&percent| percent >= LEAST_WAIT_PERCENT);
     line(
-        "Memory",
-        is_job,
+        "Waits",
+        false,
         vec![
-            with(totals.memory_peak_bytes, bytes, "peak"),
-            with(totals.memory_limit_bytes, bytes, "granted"),
+            with(notable(totals.io_wait_percent), percentage, "for I/O"),
+            with(notable(totals.cpu_wait_percent), percentage, "for a CPU"),
+            with(notable(totals.memory_wait_percent), percentage, "for memory"),
         ],
     );
     line(
-        "Counters",
+        "Compute",
         is_job && totals.events.is_empty(),
         vec![
             totals.flops_per_second.map(|rate| scaled(rate, "FLOP/s")),
             totals.flops.map(|flops| scaled(flops, "FLOP")),
+            with(totals.vector_flops_percent, percentage, "vector"),
+            with(totals.flops_per_byte, number, "FLOP/B"),
             with(totals.ipc, number, "IPC"),
+            totals.clock_hertz.map(|hertz| scaled(hertz, "Hz")),
             totals.memory_bytes_per_second.map(|rate| scaled(rate, "B/s of memory traffic")),
         ],
     );
+    line("Top-down", false, totals.topdown.as_ref().map(topdown).unwrap_or_default());
     line(
         "GPU",
         has_gpus,
@@ -211,7 +227,38 @@ fn total_lines(single: &Single) -> Vec<TotalLine> {
     lines
 }
 
-fn node_row(node: &NodeRun) -> Vec<ReportCell> {
+/// The fullest node leads, since memory runs out on a node and not in the sum.
+fn memory(totals: &Totals) -> Vec<Option<String>> {
+    let all =
+        [totals.memory_resident_peak_bytes, totals.memory_peak_bytes, totals.memory_limit_bytes];
+    let fullest = totals.fullest_node.as_ref();
+    let [resident, peak, limit] = fullest.map_or(all, |node| {
+        [node.memory_resident_peak_bytes, Some(node.memory_peak_bytes), node.memory_limit_bytes]
+    });
+    let place = fullest.map(|node| format!(" on {}", node.name)).unwrap_or_default();
+    let with = |size: Option<f64>, after: &str| size.map(|size| format!("{} {after}", bytes(size)));
+    let (lead, beside, sum) = match resident {
+        Some(_) => (with(resident, "resident"), with(peak, "peak with page cache"), all[0]),
+        None => (with(peak, "peak"), None, all[1]),
+    };
+    let on_all = with(sum.filter(|_| fullest.is_some()), "on all nodes");
+    vec![lead.map(|lead| lead + &place), with(limit, "granted"), beside, on_all]
+}
+
+fn topdown(shares: &Topdown) -> Vec<Option<String>> {
+    let split = shares.memory_bound_percent.zip(shares.core_bound_percent).map(|(memory, core)| {
+        format!(" ({} memory, {} core)", percentage(memory), percentage(core))
+    });
+    let each = [
+        (shares.retiring_percent, "retiring".to_owned()),
+        (shares.backend_bound_percent, format!("back end{}", split.unwrap_or_default())),
+        (shares.frontend_bound_percent, "front end".into()),
+        (shares.bad_speculation_percent, "bad speculation".into()),
+    ];
+    each.map(|(percent, name)| Some(format!("{} {name}", percentage(percent)))).into()
+}
+
+fn node_row(node: &NodeRun, has_resident: bool) -> Vec<ReportCell> {
     let totals = Totals::of_node(node);
     let share = |heading, value: Option<f64>| {
         ReportCell::figure(heading, value, percentage)
@@ -221,7 +268,10 @@ fn node_row(node: &NodeRun) -> Vec<ReportCell> {
         ReportCell::text("Node", &node.node),
         ReportCell::figure("Cores", node.cores.map(f64::from), count),
         share("CPU", totals.cpu_percent),
-        ReportCell::figure("Peak", totals.memory_peak_bytes, bytes),
+        match totals.memory_resident_peak_bytes {
+            resident if has_resident => ReportCell::figure("Resident", resident, bytes),
+            _ => ReportCell::figure("Peak", totals.memory_peak_bytes, bytes),
+        },
         ReportCell::figure("IPC", totals.ipc, number),
         ReportCell::figure("GFLOP/s", totals.flops_per_second, |rate| number(rate / 1e9)),
         ReportCell::figure("Mem GB/s", totals.memory_bytes_per_second, |rate| number(rate / 1e9)),

@@ -23,6 +23,10 @@ pub fn lines(report: &Report, width: usize) -> Vec<String> {
             lines.extend(hanging("  * ", &text, width));
         }
     }
+    if let Some(verdict) = &document.verdict {
+        lines.push(String::new());
+        lines.extend(hanging("", &verdict.text, width));
+    }
     if !document.totals.is_empty() || !document.trust.is_empty() {
         lines.push(String::new());
     }

@@ -120,14 +120,30 @@ fn processor() -> Vec<QuantitySource> {
 }
 
 pub fn job() -> Vec<QuantitySource> {
+    const SLOTS: &[&str] = &["cpu.topdown.slots"];
     let mut sources = processor();
     sources.extend([
         counter(CpuTime, "cpu.time", &[]).own(),
+        counter(CpuWait, "wait.cpu", &[]).own(),
+        counter(IoWait, "wait.io", &[]).own(),
+        counter(MemoryWait, "wait.memory", &[]).own(),
+        counter(ScalarFlops, "cpu.scalar_flops", &["cpu.flops"]),
+        counter(Slots, "cpu.topdown.slots", &["cpu.topdown.enabled", "cpu.enabled"]),
+        counter(Retiring, "cpu.topdown.retiring", SLOTS),
+        counter(BadSpeculation, "cpu.topdown.bad_speculation", SLOTS),
+        counter(FrontendBound, "cpu.topdown.frontend_bound", SLOTS),
+        counter(BackendBound, "cpu.topdown.backend_bound", SLOTS),
+        counter(HeavyOperations, "cpu.topdown.heavy_operations", SLOTS),
+        counter(BranchMispredicts, "cpu.topdown.branch_mispredicts", SLOTS),
+        counter(FetchLatency, "cpu.topdown.fetch_latency", SLOTS),
+        counter(MemoryBound, "cpu.topdown.memory_bound", SLOTS),
         counter(CpuLock, "lock_time", &[]),
         counter(CpuShared, "cpu.shared_time", &[]),
         counter(SocketShared, "uncore.shared_time", &[]),
         counter(Suspended, "suspended_time", &[]),
         level(Memory, "memory.used"),
+        level(ResidentMemory, "memory.resident"),
+        counter(OomKills, "memory.oom_kills", &[]).own(),
         counter(GpuBusy, "gpu.busy_time", &["gpu.enabled"]),
         counter(GpuEnergy, "gpu.energy", &["gpu.enabled"]).times(MILLI),
         counter(GpuShared, "gpu.shared_time", &[]),
@@ -136,9 +152,11 @@ pub fn job() -> Vec<QuantitySource> {
     sources
 }
 
-/// What a job's own metrics do not say: the lock, and each of its GPUs.
+/// What a job's own metrics do not say: the lock, and each of its GPUs and MIG instances.
 pub fn gpus_and_lock() -> Vec<QuantitySource> {
     const PROFILED: &[&str] = &["gpu.prof.enabled"];
+    const MIG_PROFILED: &[&str] = &["mig.prof.enabled"];
+    let of_mig = |source: QuantitySource| source.each(PartKind::Mig, Combination::Apart);
     vec![
         counter(CpuLock, "lock.time", &[]).only("cpu"),
         counter(GpuLock, "lock.time", &[]).only("gpu"),
@@ -161,6 +179,12 @@ pub fn gpus_and_lock() -> Vec<QuantitySource> {
         counter(EccErrors, "gpu.ecc.dbe.volatile.total", &[]).own().each_gpu(),
         counter(Xids, "gpu.xid.total", &[]).own().each_gpu(),
         counter(Xids, "gpu.xid.count", &[]).each_new(PartKind::Xid),
+        // The driver gives no utilisation on MIG, so the time with work on an engine stands in.
+        of_mig(counter(GpuBusy, "mig.prof.time.gr_engine_active", MIG_PROFILED)),
+        of_mig(counter(SmActive, "mig.prof.time.sm_active", MIG_PROFILED)),
+        of_mig(counter(TensorActive, "mig.prof.time.tensor_active", MIG_PROFILED)),
+        of_mig(counter(DramActive, "mig.prof.time.dram_active", MIG_PROFILED)),
+        of_mig(level(GpuMemory, "mig.memory.used")),
     ]
 }
 
@@ -170,6 +194,7 @@ pub fn shortfalls() -> Vec<QuantitySource> {
         counter(Scheduled("".into()), "cpu.running", &["cpu.enabled"]).combined(Combination::Mean),
         counter(DroppedJobs, "job.ended.dropped", &[]),
         counter(DroppedThreads, "cuda.refused", &[]),
+        counter(DroppedThreads, "cuda.dropped", &[]),
     ]
 }
 

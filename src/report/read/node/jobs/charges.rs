@@ -12,7 +12,7 @@ use crate::report::account::{Account, Increment, Quantity};
 use crate::report::read::Query;
 use crate::report::read::node::hardware::{HardwareIncrement, TraceOwner};
 use crate::report::read::node::parts::PartAccounts;
-use crate::report::run::{NodeRun, PartKind};
+use crate::report::run::{NodePart, NodeRun, PartKind, board_of};
 use crate::report::series::TimeSpan;
 
 /// Increments that are numbered as they come, so that each run can take each once.
@@ -80,8 +80,10 @@ impl RecentIncrements {
 pub struct NodeCharges {
     /// The first sample in which it held each of its present GPUs.
     held_since: BTreeMap<String, f64>,
-    /// The last sample in which it shared a GPU, or by which it had been suspended for longer.
-    disturbed_at: f64,
+    /// The last sample in which it shared a GPU, as it does with a MIG instance.
+    shared_at: f64,
+    /// The last sample by which it had been suspended for longer.
+    suspended_at: f64,
     next_of_node: usize,
     next_of_gpus: usize,
     gpus: BTreeSet<String>,
@@ -94,7 +96,7 @@ pub struct NodeCharges {
 
 impl NodeCharges {
     pub fn note_suspension(&mut self, time: f64) {
-        self.disturbed_at = time;
+        self.suspended_at = time;
     }
 
     /// `span` ends with the run's latest sample, and `values` are its latest.
@@ -121,15 +123,20 @@ impl NodeCharges {
 
         let listed: Option<Vec<&str>> = values.items("gpu.list").map(Vec::from_iter);
         if values.number("gpu.shared").is_some_and(|shared| shared > 0.0) {
-            self.disturbed_at = span.end;
+            self.shared_at = span.end;
         }
         let steps = recent.of_gpus.take(&mut self.next_of_gpus);
         let holds_any = !self.held_since.is_empty();
         for HardwareIncrement { part, increment, .. } in steps.take_while(|_| holds_any) {
             let (Some((kind, name)), during) = (part, increment.during) else { continue };
-            let gpu = name.split('.').next().unwrap_or_default();
+            let gpu = board_of(name);
             let is_kept = listed.as_ref().is_none_or(|gpus| gpus.contains(&gpu));
-            let is_alone = is_inside(during) && is_kept && self.disturbed_at < during.start;
+            let is_held = is_inside(during) && is_kept && self.suspended_at < during.start;
+            let is_alone = is_held
+                && match kind {
+                    PartKind::Mig => self.mig_instances.contains(&**name),
+                    _ => self.shared_at < during.start,
+                };
             // A fault in the step in which the job ended may be why it did.
             let is_its = is_alone || is_fault(&increment.quantity) && during.overlaps(span);
             if is_its && self.was_held(gpu, increment) {
@@ -193,9 +200,13 @@ impl NodeCharges {
         query: &Query,
     ) {
         let quantity = &increment.quantity;
+        let is_mig = kind == PartKind::Mig;
+        let kind = if is_mig { PartKind::Gpu } else { kind };
         self.parts.of(kind, name.clone()).add(increment, query.part_bins(quantity));
         // Of the other quantities the job has whole totals of its own.
-        if quantity.is_profiled() || matches!(quantity, Quantity::Temperature | Quantity::GpuClock)
+        if quantity.is_profiled()
+            || matches!(quantity, Quantity::Temperature | Quantity::GpuClock)
+            || is_mig && *quantity == Quantity::GpuBusy
         {
             self.account.add(increment, query.bins(quantity));
         }
@@ -212,10 +223,26 @@ impl NodeCharges {
             run.account.remove(&[Quantity::GpuBusy, Quantity::GpuEnergy]);
         }
         run.gpus.retain(|gpu| is_its(gpu));
-        run.parts.retain(|part| {
-            part.kind.is_traced() || is_its(part.name.split('.').next().unwrap_or_default())
-        });
+        run.mig_instances.retain(|instance| is_its(board_of(instance)));
+        run.parts.retain(|part| part.kind.is_traced() || is_its(board_of(&part.name)));
+        if !run.mig_instances.is_empty() {
+            replace_boards_with_instances(run);
+        }
     }
+}
+
+/// The faults of a board go to the first of the job's MIG instances on it, so each counts once.
+fn replace_boards_with_instances(run: &mut NodeRun) {
+    let first_on = |board: &str| run.mig_instances.iter().find(|name| board_of(name) == board);
+    let renamed = std::mem::take(&mut run.parts).into_iter().map(|part| {
+        let instance = first_on(&part.name).filter(|_| part.kind == PartKind::Gpu);
+        NodePart { name: instance.cloned().unwrap_or(part.name), ..part }
+    });
+    let mut parts = PartAccounts::default();
+    parts.merge(renamed.collect());
+    run.parts = parts.finish();
+    run.gpus.retain(|gpu| first_on(gpu).is_none());
+    run.gpus.extend(run.mig_instances.iter().cloned());
 }
 
 fn is_fault(quantity: &Quantity) -> bool {

@@ -203,9 +203,11 @@ impl FollowedRun {
                 self.run.account.add(&increment, context.query.bins(&increment.quantity));
             }
         }
-        for (quantity, leaf) in
-            [(Quantity::Memory, "memory.peak"), (Quantity::GpuMemory, "gpu.memory.peak")]
-        {
+        for (quantity, leaf) in [
+            (Quantity::Memory, "memory.peak"),
+            (Quantity::ResidentMemory, "memory.resident_peak"),
+            (Quantity::GpuMemory, "gpu.memory.peak"),
+        ] {
             let (during, level) = (self.run.span, values.number(leaf));
             let peak =
                 Increment { quantity, during, amount: 0.0, base: 0.0, level, is_placed: false };
@@ -236,13 +238,13 @@ impl FollowedRun {
             return None;
         }
         let (elapsed, suspended) = (self.run.seconds, self.suspended_seconds());
-        let base = match quantity {
-            // In seconds until the run is finished, since its cores may become known only later.
-            Quantity::CpuTime => elapsed - suspended - unread.unwrap_or_default(),
-            _ => own_base.or_else(|| base_in(&self.values)).unwrap_or_default(),
+        let base = match quantity.is_cgroup_time() {
+            // That of CPU time is in seconds for now, since the cores may become known only later.
+            true => elapsed - suspended - unread.unwrap_or_default(),
+            false => own_base.or_else(|| base_in(&self.values)).unwrap_or_default(),
         };
         // Only the final totals tell of time that went unread, which may have been long before.
-        let is_unread = quantity == Quantity::CpuTime && unread.is_some();
+        let is_unread = quantity.is_cgroup_time() && unread.is_some();
         let is_corrected = last.is_doubtful && reading.is_identified;
         if value < last.value && behaviour != Behaviour::Level && !is_corrected {
             return None;
@@ -259,7 +261,7 @@ impl FollowedRun {
         self.counts.insert(place, now);
 
         let seconds = (elapsed - last.elapsed).max(0.0);
-        let is_timed = bases.is_empty() && quantity != Quantity::CpuTime;
+        let is_timed = bases.is_empty() && !quantity.is_cgroup_time();
         let active =
             if is_timed { seconds } else { (seconds - (suspended - last.suspended)).max(0.0) };
         let during = TimeSpan { start: reading.time - active, end: reading.time };

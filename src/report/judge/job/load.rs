@@ -1,17 +1,17 @@
-//! Findings about what a job was granted and left idle: GPUs, cores and memory.
+//! Findings about what a job was granted and left idle: GPUs and cores.
 
-use super::finding::{Finding, Waste};
-use super::summary::Usage;
-use super::totals::{granted_cpu_time, idle, pooled};
 use crate::report::account::{Quantity, Tally};
+use crate::report::judge::finding::{Finding, Waste};
+use crate::report::judge::summary::Usage;
+use crate::report::judge::totals::{granted_cpu_time, idle, pooled};
 use crate::report::run::{NodeRun, PartKind, Run};
 use crate::report::settings::{FindingCode, Settings};
-use crate::report::words::{counted, duration, number, percent, scaled, some_of};
+use crate::report::words::{counted, duration, number, percent, some_of};
 
 /// So many busy cores are one thread's work. The bounds are jobstats' own, with room for helpers.
 const SERIAL_CORES: std::ops::RangeInclusive<f64> = 0.85..=1.05;
 
-pub fn findings(run: &Run, settings: &Settings) -> Vec<Finding> {
+pub fn idle_gpus(run: &Run, settings: &Settings) -> Vec<Finding> {
     let gpus: Vec<_> = run.nodes.iter().flat_map(|node| gpu_loads(node, settings)).collect();
     let (unused, used): (Vec<_>, Vec<_>) =
         gpus.iter().partition(|gpu| gpu.share() < settings.gpu_unused.share());
@@ -23,8 +23,6 @@ pub fn findings(run: &Run, settings: &Settings) -> Vec<Finding> {
     let found = [
         gpu_finding(FindingCode::GpuUnused, &unused, run, settings.gpu_unused.0),
         gpu_finding(FindingCode::GpuLow, &low, run, settings.gpu_low.0),
-        idle_cores(run, settings),
-        unused_memory(run, settings),
     ];
     found.into_iter().flatten().collect()
 }
@@ -50,14 +48,18 @@ impl MeasuredGpus<'_> {
 
 /// Those that were measured for half of the run, or else for long enough.
 fn gpu_loads<'a>(node: &'a NodeRun, settings: &Settings) -> Vec<MeasuredGpus<'a>> {
-    let place = |gpu: &String| format!("{} {gpu}", node.node);
+    let place = |gpu: &String| node.place_of(gpu);
     let enough = settings.min_measured.as_secs_f64().min(node.active_seconds() / 2.0);
     let is_granted = node.is_gpu_grant_known;
     let is_measured = |load: &MeasuredGpus| load.busy.base > 0.0 && load.seconds() >= enough;
     let each = node.parts(PartKind::Gpu).filter_map(|gpu| {
+        // SM activity is never more than the load, but it does show a MIG instance that ran nothing.
+        let idle_sms = gpu.account.get(&Quantity::SmActive).filter(|sms| {
+            node.mig_instances.contains(&gpu.name) && sms.rate() < Some(settings.gpu_unused.share())
+        });
         Some(MeasuredGpus {
             places: vec![place(&gpu.name)],
-            busy: gpu.account.get(&Quantity::GpuBusy)?,
+            busy: gpu.account.get(&Quantity::GpuBusy).or(idle_sms)?,
             is_granted,
         })
     });
@@ -96,12 +98,20 @@ fn gpu_finding(
         some_of(&places),
     );
     let finding = Finding::new(code, text, share * 100.0, threshold);
+    let finding = match code {
+        FindingCode::GpuUnused if places.len() == run.gpu_count() => finding
+            .with_remedy("Check that the program is built and set to use a GPU, or ask for none."),
+        FindingCode::GpuLow if run.has_mig_instances() => {
+            finding.with_remedy("Feed the GPU faster (larger batches, more loaders).")
+        }
+        _ => finding,
+    };
     let granted = pooled(loads.iter().filter(|load| load.is_granted).map(|load| load.busy));
     Some(finding.at(places).wasting(Waste::of_gpus(idle(&granted))))
 }
 
 /// A GPU job's cores are there to wait for its GPUs.
-fn idle_cores(run: &Run, settings: &Settings) -> Option<Finding> {
+pub fn idle_cores(run: &Run, settings: &Settings) -> Option<Finding> {
     let each = run.nodes.iter().map(granted_cpu_time);
     let time = pooled(&each.collect::<Option<Vec<_>>>().filter(|_| run.gpu_count() == 0)?);
     let (share, cores, threshold) = (time.rate()?, run.core_count()?, settings.cpu_idle.0);
@@ -153,27 +163,4 @@ pub fn judge_short_jobs(
         [(FindingCode::GpuUnused, settings.gpu_unused), (FindingCode::GpuLow, settings.gpu_low)];
     let (code, _) = thresholds.into_iter().find(|(_, threshold)| busy < threshold.0)?;
     Some((code, Waste::of_gpus(further)))
-}
-
-/// Memory is asked for by the node, so the fullest one decides.
-fn unused_memory(run: &Run, settings: &Settings) -> Option<Finding> {
-    let is_measured =
-        |node: &&NodeRun| node.active_seconds() >= settings.min_measured.as_secs_f64();
-    let peak_and_limit = |node: &NodeRun| {
-        node.account.peak(Quantity::Memory).zip(node.memory_limit.filter(|&limit| limit > 0.0))
-    };
-    // One of the missing nodes may be the fullest.
-    run.nodes.iter().find(is_measured).filter(|_| run.missing_nodes() == 0)?;
-    let each: Vec<_> = run.nodes.iter().map(peak_and_limit).collect::<Option<_>>()?;
-    let (peak, limit) = each.into_iter().max_by(|a, b| (a.0 / a.1).total_cmp(&(b.0 / b.1)))?;
-    let (share, threshold) = (peak / limit, settings.memory_unused.0);
-    let text = format!(
-        "Memory peaked at {} of the {} granted{}: {} (threshold {threshold}%).",
-        scaled(peak, "B"),
-        scaled(limit, "B"),
-        if run.nodes.len() > 1 { " on a node" } else { "" },
-        percent(share),
-    );
-    let finding = Finding::new(FindingCode::MemoryUnused, text, share * 100.0, threshold);
-    (share < settings.memory_unused.share()).then_some(finding)
 }

@@ -2,9 +2,9 @@
 
 use serde::Serialize;
 
-use super::finding::{Finding, Waste};
-use super::totals::granted_cpu_time;
 use crate::report::account::Quantity;
+use crate::report::judge::finding::{Finding, Waste};
+use crate::report::judge::totals::granted_cpu_time;
 use crate::report::read::JUDGED_BINS;
 use crate::report::run::{NodeRun, PartKind, Run};
 use crate::report::series::{TimeBin, TimeGrid};
@@ -59,6 +59,10 @@ impl WorkMeasure {
         }
     }
 
+    fn is_used_on(&self, node: &NodeRun) -> bool {
+        self.quantity != Quantity::GpuBusy || !node.gpus.is_empty()
+    }
+
     /// A core is no more than busy, however many of its threads are.
     fn most(&self) -> f64 {
         if self.quantity == Quantity::CpuTime { 1.0 } else { f64::MAX }
@@ -94,19 +98,25 @@ struct NodeWork<'a> {
 
 pub fn findings(run: &Run, settings: &Settings) -> Vec<Finding> {
     let grid = TimeGrid::over(run.span, JUDGED_BINS);
-    let (mut uneven, mut collapsed) = (Vec::new(), Vec::new());
+    let (mut uneven, mut collapsed, mut idle) = (Vec::new(), Vec::new(), Vec::new());
     for measure in WorkMeasure::of(run) {
         let work = |node| Some(NodeWork { node, bins: measure.bins(node, grid)? });
         let nodes: Vec<_> = run.nodes.iter().filter_map(work).collect();
         uneven.extend(imbalance(measure, &nodes, settings));
-        collapsed.extend(collapse(measure, &nodes, grid, settings));
+        let ending = collapse(measure, &nodes, grid, settings);
+        // A job that does no arithmetic for a while need not be idle.
+        if measure.quantity != Quantity::Flops {
+            let stretch = IdleStretch::longest(measure, &nodes, ending.is_some(), settings);
+            idle.extend(stretch.and_then(|it| it.finding(measure, run, &nodes, grid, settings)));
+        }
+        collapsed.extend(ending);
     }
     let worst = |found: Vec<Finding>| {
         found
             .into_iter()
             .max_by(|a, b| a.waste.weight(settings).total_cmp(&b.waste.weight(settings)))
     };
-    [uneven, collapsed].into_iter().filter_map(worst).collect()
+    [uneven, collapsed, idle].into_iter().filter_map(worst).collect()
 }
 
 /// Each node against the fastest, over the time in which both were measured.
@@ -192,6 +202,83 @@ fn collapse(
     })
 }
 
+/// Consecutive bins in which the whole job's load was far under its highest.
+struct IdleStretch {
+    first_bin: usize,
+    during: TimeBin,
+    /// All the time in which the job was not idle.
+    otherwise: TimeBin,
+}
+
+impl IdleStretch {
+    /// With `has_collapsed`, the last stretch is left to that finding.
+    fn longest(
+        measure: &WorkMeasure,
+        nodes: &[NodeWork],
+        has_collapsed: bool,
+        settings: &Settings,
+    ) -> Option<Self> {
+        // While one node was not measured, the others cannot speak for the job.
+        let across = |index: usize| {
+            let each = nodes.iter().map(|work| work.bins[index]);
+            let seconds = each.clone().map(|bin| bin.seconds).fold(f32::MAX, f32::min);
+            let all = TimeBin { seconds, ..each.fold(TimeBin::default(), TimeBin::beside) };
+            (index, if seconds > 0.0 { all } else { TimeBin::default() })
+        };
+        let mut bins = Vec::from_iter((0..nodes.first()?.bins.len()).map(across));
+        let rates = bins.iter().filter_map(|(_, bin)| bin.rate());
+        let highest = rates.reduce(f64::max).filter(|&rate| rate >= measure.least)?;
+        let is_idle = |(_, bin): &(usize, TimeBin)| {
+            bin.rate().is_some_and(|rate| rate < settings.collapse.share() * highest)
+        };
+        let otherwise = over_time(bins.iter().filter(|bin| !is_idle(bin)).map(|&(_, bin)| bin));
+        while bins
+            .pop_if(|last| has_collapsed && (is_idle(last) || last.1.rate().is_none()))
+            .is_some()
+        {}
+        let stretches = bins.chunk_by(|a, b| is_idle(a) == is_idle(b)).filter(|it| is_idle(&it[0]));
+        let each = stretches.map(|stretch| Self {
+            first_bin: stretch[0].0,
+            during: over_time(stretch.iter().map(|&(_, bin)| bin)),
+            otherwise,
+        });
+        each.max_by(|a, b| a.during.seconds.total_cmp(&b.during.seconds))
+    }
+
+    fn finding(
+        &self,
+        measure: &WorkMeasure,
+        run: &Run,
+        nodes: &[NodeWork],
+        grid: TimeGrid,
+        settings: &Settings,
+    ) -> Option<Finding> {
+        let (is, was) = (self.during.rate()?, self.otherwise.rate()?);
+        let seconds = f64::from(self.during.seconds);
+        let share = seconds / run.nodes.iter().map(NodeRun::active_seconds).fold(seconds, f64::max);
+        let is_of_whole_job = run.missing_nodes() == 0
+            && nodes.len() == run.nodes.iter().filter(|node| measure.is_used_on(node)).count();
+        let is_long = seconds >= settings.min_measured.as_secs_f64()
+            && share >= settings.idle_stretch.share();
+        if !(is_of_whole_job && is_long && is < settings.collapse.share() * was) {
+            return None;
+        }
+        let threshold = settings.idle_stretch.0;
+        let text = format!(
+            "Idle for {} from {}, which is {} of the run (threshold {threshold}%): {} was {}, against {} otherwise.",
+            duration(seconds),
+            words::time(grid.bin(self.first_bin).start.max(run.span.start), "%F %T"),
+            percent(share),
+            measure.name,
+            (measure.words)(is),
+            (measure.words)(was),
+        );
+        let mut waste = Waste::default();
+        nodes.iter().for_each(|work| waste += measure.waste(work.node, seconds * (1.0 - is)));
+        Some(Finding::new(FindingCode::IdleStretch, text, share * 100.0, threshold).wasting(waste))
+    }
+}
+
 /// The node or GPU that is least like the others.
 #[derive(Clone, Debug, Serialize)]
 pub struct Outlier {
@@ -231,7 +318,7 @@ pub fn node_outlier(run: &Run) -> Option<Outlier> {
 pub fn gpu_outlier(run: &Run) -> Option<Outlier> {
     let rates = run.nodes.iter().flat_map(|node| {
         node.parts(PartKind::Gpu).filter_map(|gpu| {
-            Some((format!("{} {}", node.node, gpu.name), gpu.account.rate(Quantity::GpuBusy)?))
+            Some((node.place_of(&gpu.name), gpu.account.rate(Quantity::GpuBusy)?))
         })
     });
     outlier(&GPU_LOAD, rates.collect())
