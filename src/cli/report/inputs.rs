@@ -8,12 +8,11 @@ use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 
-use crate::pcp::client::archive::unpack;
-use crate::report::judge::{self, JobBrief};
+use crate::report::judge;
 use crate::report::rank::{Ranking, RankingBuilder};
 use crate::report::read::{self, ArchiveFault, Archived, Query, ReadProgress};
 use crate::report::run::JobIdentity;
-use crate::report::saved::{self, SavedRanking};
+use crate::report::saved::{self, SavedJob, SavedRanking};
 use crate::report::show::Gaps;
 use crate::report::words::counted;
 use crate::report::{Settings, TimeSpan};
@@ -114,20 +113,17 @@ impl Inputs {
         since: f64,
         builder: &mut RankingBuilder,
     ) -> Result<(), Box<dyn Error>> {
-        for (number, path) in self.ranking_files.iter().enumerate() {
-            let mut added = Ok(());
-            let mut add = |brief: JobBrief, entry: &[u8]| {
-                if added.is_ok() && (filter.is_empty() || filter.admits(&brief.job.identity())) {
-                    added = builder.add_saved(number as u32, brief, entry);
-                }
+        let keeps_entries = builder.keeps_entries();
+        let add =
+            |job: SavedJob| match filter.is_empty() || filter.admits(&job.brief.job.identity()) {
+                true => builder.add_saved(job.file as u32, job.brief, &job.entry),
+                false => Ok(()),
             };
-            let mut ranking = SavedRanking::default();
-            let outcome =
-                unpack::open(path, 0).and_then(|file| ranking.read(file, since, &mut add));
-            added?;
+        let outcomes = saved::read_files(&self.ranking_files, since, keeps_entries, add)?;
+        for (path, (ranking, error)) in self.ranking_files.iter().zip(outcomes) {
             // Other programs' JSON may lie in a directory, but no unreadable file is passed over.
             let is_foreign = |cause: &io::Error| cause.kind() == io::ErrorKind::InvalidData;
-            let cause = outcome.err().filter(|cause| ranking.is_ranking || !is_foreign(cause));
+            let cause = error.filter(|cause| ranking.is_ranking || !is_foreign(cause));
             if !ranking.is_ranking && self.paths.contains(path) {
                 return Err(not_a_ranking(path, cause).into());
             }

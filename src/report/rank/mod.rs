@@ -38,6 +38,10 @@ impl RankingBuilder {
         Ok(Self { period, rows: Vec::new(), texts: SharedTexts::default(), entries })
     }
 
+    pub fn keeps_entries(&self) -> bool {
+        self.entries.is_some()
+    }
+
     /// Adds a run from the archives, with its summary.
     pub fn add_run(&mut self, run: &Run, summary: &Summary) -> io::Result<()> {
         let Some(mut brief) = summary.brief() else { return Ok(()) };

@@ -1,5 +1,6 @@
 //! Reads saved rankings: files of `hwperf report --json`, of this release or of 0.2.
 
+mod files;
 mod stream;
 
 use std::io::{self, Read};
@@ -8,6 +9,7 @@ use super::judge::JobBrief;
 use super::read::ArchiveFault;
 use super::series::TimeSpan;
 use super::words::{self, some_of};
+pub use files::{SavedJob, read_files};
 use stream::JsonStream;
 
 /// Of the JSON. Keys are only ever added while it stays the same.
