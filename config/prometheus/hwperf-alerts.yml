@@ -26,6 +26,21 @@ groups:
         labels: {severity: critical, pmie: gpu_lost}
         annotations:
           summary: "{{ $labels.hostname }}: {{ $labels.instname }} no longer answers"
+      - alert: HwperfGpuReset
+        expr: hwperf_gpu_recovery_action > 0
+        labels: {severity: critical, pmie: gpu_reset}
+        annotations:
+          summary: "{{ $labels.hostname }}: the driver asks for {{ $labels.instname }} to be reset or drained, or for a reboot"
+      - alert: HwperfGpuRemap
+        expr: hwperf_gpu_remap_failed > 0
+        labels: {severity: critical, pmie: gpu_remap}
+        annotations:
+          summary: "{{ $labels.hostname }}: {{ $labels.instname }} has failed to remap a memory row, and must be replaced"
+      - alert: HwperfGpuHealth
+        expr: hwperf_gpu_health_overall == 2
+        labels: {severity: warning, pmie: gpu_health}
+        annotations:
+          summary: "{{ $labels.hostname }}: {{ $labels.instname }} has failed a health check"
       - alert: HwperfGpuEcc
         expr: increase(hwperf_gpu_ecc_dbe_volatile_total[5m]) > 0
         labels: {severity: critical, pmie: gpu_ecc}

@@ -48,6 +48,7 @@ READINGS: dict[str, tuple[int, float, str, float, float]] = {
     "remapped_rows": (393, 1, "field.DEV_REMAPPED_UNC.0", 1, 0),
     "remap_failed": (395, 1, "field.DEV_REMAPPED_FAILURE.0", 1, 0),
     "remap_pending": (396, 1, "field.DEV_REMAPPED_PENDING.0", 1, 0),
+    "recovery_action": (1523, 1, "field.DEV_GET_GPU_RECOVERY_ACTION.0", 1, 0),
     "gr_engine_active": (1001, 0.01, "gpm.GRAPHICS_UTIL", 1, 70),
     "sm_active": (1002, 0.01, "gpm.SM_UTIL", 1, 60),
     "sm_occupancy": (1003, 0.01, "gpm.SM_OCCUPANCY", 1, 30),
@@ -283,6 +284,7 @@ class World:
             self.keys[f"nvml.{gpu}.{key}"] = value
         (self.dir / f"dev/nvidia{gpu}").touch()
         self.keys[f"window.{gpu}"] = 37_000 * gpu
+        self.keys[f"clock.{gpu}"] = time.time_ns() // 1000 - now()
         self._field(GPU, gpu, 204, MEMORY_LOAD)
         self.keys[f"nvml.{gpu}.cpus"] = 0xFF << 8 * (gpu // 2 % 4)
         if model != GEFORCE:

@@ -23,7 +23,6 @@ NVML_FIELDS = {
     "REMAPPED_COR": 0,
     "POWER_AVERAGE": 158_451,
     "POWER_INSTANT": 154_152,
-    "GET_GPU_RECOVERY_ACTION": 0,
     # These count down to the GPU's greatest working temperature, and the thresholds do not.
     "TEMPERATURE_SHUTDOWN_TLIMIT": -8,
     "TEMPERATURE_SLOWDOWN_TLIMIT": -2,

@@ -9,7 +9,7 @@ from pathlib import Path
 from harness import REPO, compile_c, gpu_calls
 from harness.gpu import World, now
 
-NO_PERMISSION, DEPRECATED = 4, 26
+NO_PERMISSION, RESET_REQUIRED, DEPRECATED, UNKNOWN = 4, 16, 26, 999
 
 
 def fatal_xid(
@@ -30,11 +30,39 @@ def fatal_xid(
     if code in (79, 120):
         reports += [("e", code, at)] * channels
         reports += [("d", code, at + 1000 + 1_000_000 * n) for n in range(channels)]
-    for route, data, when in reports:
-        key = world.append("xid", f"{gpu} {data} 0 {route} {when}")
-    slot = str(world.keys[f"nvml.{gpu}.bus_id"])[4:-2].lower()
+    _report(world, gpu, reports)
+    log_xid(world, gpu, code)
+
+
+def log_xid(world: World, gpu: int, code: int, instance: str = "") -> None:
+    """A line of the kernel log, which by itself raises no event. MIG adds an `instance`."""
+    place = f"{str(world.keys[f'nvml.{gpu}.bus_id'])[4:-2].lower()} {instance}".strip()
     with (world.dir / "kmsg").open("a") as log:
-        log.write(f"4,{key.removeprefix('xid.')},{at},-;NVRM: Xid (PCI:{slot}): {code}, pid=0\n")
+        log.write(f"4,{log.tell()},{now()},-;NVRM: Xid (PCI:{place}): {code}, pid=0\n")
+
+
+def channel_xid(world: World, gpu: int, code: int, channels: int = 1) -> None:
+    """An XID of a program's channels: a line, and then an event for each channel."""
+    log_xid(world, gpu, code)
+    at = now()
+    _report(world, gpu, [(route, code, at) for route in "ed"] * channels)
+
+
+def ask_for_reset(world: World, gpu: int) -> None:
+    """The driver's request: a recovery action, an event that carries it, and XID 154 in the log."""
+    world.set(gpu, recovery_action=1)
+    _report(world, gpu, [("r", 1, now())])
+    log_xid(world, gpu, 154)
+
+
+def break_firmware(world: World, gpu: int, error: int | None = RESET_REQUIRED) -> None:
+    """Makes a GPU give this error for all but its identity, or for None work again."""
+    world.script({f"broken.{gpu}": error})
+
+
+def _report(world: World, gpu: int, reports: list[tuple[str, int, int]]) -> None:
+    for route, data, when in reports:
+        world.append("xid", f"{gpu} {data} 0 {route} {when}")
     world.save()
 
 

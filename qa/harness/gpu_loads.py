@@ -62,6 +62,19 @@ def idle(
     world.formula(gpu, "power_throttle_seconds", "{}*{}", capped, throttled)
 
 
+def set_clock(world: World, gpu: int, ahead: float | None = 0, drift: float = 0) -> None:
+    """Sets a GPU's timer so many seconds ahead of the wall clock, or for None to count from boot.
+
+    It gains `drift` seconds in each second.
+    """
+    offset = 0 if ahead is None else time.time_ns() // 1000 - now() + round(ahead * SECOND)
+    world.script({f"clock.{gpu}": f"{offset} {round(drift * SECOND)} {now()}"})
+
+
+def step_clock(world: World, gpu: int, seconds: float, at: int) -> None:
+    world.script({f"clock.{gpu}.step": f"{round(seconds * SECOND)} {at}"})
+
+
 def start(
     world: World,
     gpu: int,

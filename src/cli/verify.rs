@@ -75,7 +75,9 @@ fn table(verdicts: &[Verdict]) -> Vec<String> {
     for Verdict { name, comparison, result, reason } in verdicts {
         let rest = comparison.map_or(reason.clone(), |one| {
             let [expected, measured] = [one.expected, one.measured].map(|n| n.to_string());
-            figures([&expected, &measured, one.unit, &format!("{}%", one.tolerance_percent)])
+            let tolerance = format!("{}%", one.tolerance_percent);
+            let figures = figures([&expected, &measured, one.unit, &tolerance]);
+            format!("{figures}  {reason}").trim_end().to_owned()
         });
         let result = match result {
             Judgement::Pass => "pass",

@@ -130,9 +130,10 @@ fn check_gpus(
     let expected = (KERNEL * duty.kernels_in_burst * duty.bursts).as_millis() as f64;
     for ((gpu, before), times) in idle.iter().zip(watch(readings, idle.iter().map(|one| one.0))) {
         verdicts.push(match times {
-            Some([_, after]) => {
-                Verdict::compare(&gpu.name, expected, (after.busy - before.busy) * 1e3, TOLERANCE)
-            }
+            Some([_, after]) => Verdict {
+                reason: gpu.method(readings),
+                ..Verdict::compare(&gpu.name, expected, (after.busy - before.busy) * 1e3, TOLERANCE)
+            },
             None => Verdict::failed(&gpu.name, no_busy_time(readings, gpu)),
         });
     }
@@ -174,6 +175,15 @@ fn watch<'a>(
 }
 
 impl CheckedGpu<'_> {
+    /// How a discrete GPU's busy time was found.
+    fn method(&self, readings: &mut AgentReadings) -> String {
+        match readings.fetch("hwperf.gpu.ring_offset").get(&self.instance) {
+            _ if self.metrics.source != DISCRETE.source => String::new(),
+            Some(seconds) => format!("from the driver's ring, whose offset is {seconds:+.2} s"),
+            None => "busy time is sampled".into(),
+        }
+    }
+
     fn times(&self, readings: &mut AgentReadings) -> Option<GpuTimes> {
         let mut seconds = |metric| {
             Some(readings.fetch(metric).get(&self.instance)? / self.metrics.counts_in_second)

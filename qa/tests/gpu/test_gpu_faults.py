@@ -126,8 +126,7 @@ def test_a_lost_gpu_keeps_its_identity_and_takes_no_other_with_it(node, engine):
     assert node.values("gpu.temperature") == {"gpu1": 45}
     assert (node.value("gpu.count"), node.value("gpu.xid.count", "gpu0.xid79")) == (1, 1)
     assert node.reason().startswith("gpu0 is lost")
-    if engine == "unix":
-        node.wait("gpu.health.overall", "gpu0", 2)
+    node.wait("gpu.health.overall", "gpu0", 2)
     node.pmcd.write_config(world.config(engine, interval="40ms"))
     node.wait("gpu.engine.connections", "", 2)
     node.settle()

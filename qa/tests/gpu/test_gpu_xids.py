@@ -97,3 +97,34 @@ def test_the_only_gpu_being_lost_is_not_taken_for_an_xid_119(node):
     node.start().lose(0)
     node.wait_for_reason("gpu0 is lost")
     assert node.value("gpu.engine.name") == "embedded"
+
+
+@pytest.mark.parametrize("engine", ["nvml", "unix"])
+def test_every_xid_in_the_kernel_log_counts_once(node, engine):
+    world = node.build(models=[H100])
+    node.start(engine, args=["--sysroot", gpu_faults.sysroot_with_kernel_log(world)])
+    node.wait("gpu.xid.total", "gpu1", 0)
+    for code in 140, 143, 143:
+        gpu_faults.log_xid(world, 0, code)
+    gpu_faults.log_xid(world, 1, 94, instance="GPU-I:01 GPU-CI:00")
+    gpu_faults.channel_xid(world, 1, 31, channels=3)
+    gpu_faults.channel_xid(world, 1, 31)
+    gpu_faults.ask_for_reset(world, 0)
+    node.wait("gpu.xid.last", "gpu0", 154)
+    node.settle()
+    once = dict.fromkeys(["gpu0.xid140", "gpu0.xid154", "gpu1.xid94"], 1)
+    assert node.values("gpu.xid.count") == once | {"gpu0.xid143": 2, "gpu1.xid31": 2}
+    # Lines that fall between two sessions are not lost.
+    node.pmcd.write_config(world.config("off"))
+    node.pmcd.wait_for_state("gpu", "off")
+    gpu_faults.log_xid(world, 0, 110)
+    node.pmcd.write_config(world.config(engine))
+    node.wait("gpu.xid.count", "gpu0.xid110", 1)
+
+
+def test_without_the_kernel_log_a_request_for_a_reset_still_counts(node):
+    world = node.build(gpus=1, models=[H100])
+    node.start("nvml", args=["--sysroot", world.dir / "dev"])
+    node.wait("gpu.xid.total", "gpu0", 0)
+    gpu_faults.ask_for_reset(world, 0)
+    node.wait("gpu.xid.count", "gpu0.xid154", 1)

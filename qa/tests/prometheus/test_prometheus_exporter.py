@@ -16,6 +16,7 @@ from harness.prometheus import address
 
 pytestmark = [pytest.mark.prometheus, pytest.mark.xdist_group("prometheus-exporter")]
 
+GPU_0 = "GPU-00000000-0000-4000-8000-000000000000"
 # GPU 0, in DCGM's units, by a pattern of the field's names.
 PLANTED = {
     "sm_clock": 1980,
@@ -87,7 +88,7 @@ def test_a_series_has_the_exporters_labels_and_no_others(site):
         ("DCGM_FI_DEV_GPU_TEMP_CELSIUS", (45, 60, 45, 45)),
         ("DCGM_FI_DEV_POWER_USAGE", (250.5, 300, 250.5, 250.5)),
         ("DCGM_FI_DEV_FB_USED", (1024, 2048, 100, 200)),
-        ("DCGM_FI_PROF_SM_ACTIVE", (0.6, 0.6, 0.3, 0.1)),
+        ("DCGM_FI_PROF_SM_ACTIVE", [pytest.approx(share) for share in (0.6, 0.6, 0.3, 0.1)]),
         ("DCGM_FI_DEV_GPU_UTIL", (75, 50)),
     ],
 )
@@ -128,7 +129,7 @@ def test_every_field_of_nvidias_lists(site, n):
             continue
         [value] = (value for pattern, value in PLANTED.items() if re.fullmatch(pattern, short))
         label = "uuid" if name.islower() else "UUID"
-        site.prometheus.expect(query, label, {"GPU-00000000-0000-4000-8000-000000000000": value})
+        site.prometheus.expect(query, label, {GPU_0: pytest.approx(value)})
 
 
 def test_every_query_of_nvidias_dashboard_has_data(site):

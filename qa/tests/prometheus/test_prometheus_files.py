@@ -19,6 +19,9 @@ CASES = {
         {"lock_user_duration": "60x10", "lock_duration": "43201x10"},
     ),
     "GpuLost": (GPU, {"gpu_available": "1x10"}, {"gpu_available": "1 0x9"}),
+    "GpuReset": (GPU, {"gpu_recovery_action": "0x10"}, {"gpu_recovery_action": "0 1x9"}),
+    "GpuRemap": (GPU, {"gpu_remap_failed": "0x10"}, {"gpu_remap_failed": "0 1x9"}),
+    "GpuHealth": (GPU, {"gpu_health_overall": "1x10"}, {"gpu_health_overall": "0 2x9"}),
     "GpuEcc": (
         GPU,
         {"gpu_ecc_dbe_volatile_total": "4x10"},
@@ -104,6 +107,25 @@ def test_rules_convert_units_and_keep_the_sites_labels(prometheus_on_path, tmp_p
     own = '{gpu="0",device="nvidia0",rack="r1"}'
     expected = zip(names, (own, own, '{nvswitch="nvswitch8"}'), (250.5, 8, 41), strict=True)
     tests = [case(inputs, f"DCGM_FI_{n}", {f"DCGM_FI_{n}{ls}": v}) for n, ls, v in expected]
+    unit_test(tmp_path, tmp_path / "hwperf-dcgm.yml", tests)
+
+
+@pytest.mark.prometheus
+def test_a_profiling_series_is_the_mean_since_the_last_scrape(prometheus_on_path, tmp_path):
+    csv = tmp_path / "counters.csv"
+    csv.write_text("DCGM_FI_PROF_SM_ACTIVE, gauge,\nDCGM_FI_PROF_PCIE_TX_BYTES, gauge,\n")
+    generate(tmp_path, "--csv", csv, "-t", "1m")
+    inputs = []
+    # The second GPU was locked before the last scrape. The gauges show only their last seconds.
+    for gpu, end in enumerate(["x10", "x9 stale"]):
+        counters = {"time_sm_active": 30 * 10**9, "bytes_pcie_tx": 6000, "covered": 60 * 10**9}
+        own = {"gpu": gpu}
+        inputs += [series(f"gpu_prof_{n}", own, f"0+{step}{end}") for n, step in counters.items()]
+        inputs += [series("gpu_available", own, "1x10"), series("gpu_prof_sm_active", own, "8x10")]
+    tests = [
+        case(inputs, f"round(DCGM_FI_PROF_{name}, 0.25)", {'{gpu="0",device="nvidia0"}': mean})
+        for name, mean in (("SM_ACTIVE", 0.5), ("PCIE_TX_BYTES", 100))
+    ]
     unit_test(tmp_path, tmp_path / "hwperf-dcgm.yml", tests)
 
 

@@ -19,6 +19,7 @@ LIVE = "-t", 0.4, "-s", 3
 CLIENTS = "derived", "dstat", "pmchart", "pmieconf", "pmrep"
 
 pytestmark = pytest.mark.xdist_group("drop-ins")
+OPTIONAL_GROUPS = {"cpu-topdown", "gpu-all", "gpu-fields", "jetson-processes"}
 
 
 def start_jetson(pmcd, board="orin-nx-r36"):
@@ -86,11 +87,7 @@ def test_the_optional_groups_name_real_metrics(server):
         assert server.run("pminfo", *re.findall(r"(?m)^\t(\S+)", file.read_text())).stderr == ""
     offered = re.findall(r"(?m)^#\+ hwperf/(\S+?):(.)", dropins.logger_config(server).read_text())
     assert len(offered) == len(list((CONFIG / "pmlogconf").iterdir()))
-    assert {name for name, state in offered if state != "y"} == {
-        "cpu-topdown",
-        "gpu-all",
-        "jetson-processes",
-    }
+    assert {name for name, state in offered if state != "y"} == OPTIONAL_GROUPS
 
 
 def test_a_logger_that_starts_under_the_lock_gets_the_same_groups(server):
@@ -266,7 +263,12 @@ def test_pmie_rules_for_a_server(pmcd):
         pmie.expect("GPU spent time throttled by heat [gpu1]@")
         with pmcd.locked("cpu"):
             pmie.expect("hwperf lock held for a long time [root]@")
+        node.gpus.set(0, remap_failed=1)
+        node.gpus.set(1, recovery_action=1)
+        pmie.expect("GPU has failed to remap a memory row [gpu0]@")
+        pmie.expect("GPU driver asks for a reset [gpu1]@")
         node.gpus.lose(3)
+        pmie.expect("GPU has failed a health check [gpu3]@")
         pmie.expect("GPU no longer answers [gpu3]@")
         pmcd.write_config("[perf]\npresest = []\n")
         pmie.expect("hwperf config is bad @")

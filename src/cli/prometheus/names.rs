@@ -12,6 +12,7 @@ const ALWAYS: &str = "cpu uncore source.failed config.failed config.loads \
     job.count job.age job.lock_time job.cpu job.gpu job.memory job.uncore \
     gpu.available gpu.enabled gpu.time.busy gpu.energy gpu.power gpu.temperature gpu.memory.used \
     gpu.xid gpu.health.overall gpu.health.state gpu.ecc.dbe.volatile.total \
+    gpu.remap.failed gpu.recovery_action \
     gpu.throttle.active gpu.throttle.events gpu.throttle.time.thermal gpu.prof.enabled \
     gpu.prof.time.sm_active gpu.prof.time.tensor_active gpu.prof.time.dram_active \
     mig.memory.total mig.prof.enabled mig.prof.time.sm_active \
@@ -21,7 +22,7 @@ const LONGEST_LIST: usize = 6000;
 
 /// The value of pmproxy's parameter `names`.
 pub fn list(fields: &ExporterFields, extra: &[String]) -> String {
-    let metrics = fields.series.values().flat_map(|field| &field.metrics);
+    let metrics = fields.series.values().flat_map(|field| &field.scraped);
     let metrics = metrics.filter(|(kind, _)| *kind != EntityKind::ComputeInstance);
     let exact = joined(metrics.clone().map(|(_, name)| name.as_str()), extra);
     if exact.len() <= LONGEST_LIST {

@@ -17,6 +17,8 @@ const BY_GPU: &str = "job, instance, gpu";
 const BY_DEVICE: &str = "job, instance, gpu, GPU_I_ID";
 /// Labels of ours that the exporter's series never have.
 const OWN_LABELS: &str = "instid, instname, units, bus_id, model, minor, busy_time";
+/// A mean is taken between the last two of so many scrapes, so that one or two may fail.
+const SCRAPES_IN_WINDOW: u32 = 4;
 
 pub fn file(fields: &ExporterFields, prefix: &str, interval: Duration) -> String {
     let mut text = format!(
@@ -24,7 +26,8 @@ pub fn file(fields: &ExporterFields, prefix: &str, interval: Duration) -> String
          groups:\n  - name: hwperf-dcgm\n    interval: {}s\n    rules:\n",
         interval.as_secs()
     );
-    let series = fields.series.iter().map(|(name, field)| (format!("{prefix}{name}"), of(field)));
+    let series = fields.series.iter();
+    let series = series.map(|(name, field)| (format!("{prefix}{name}"), of(field, interval)));
     for (name, query) in label_rules(fields).into_iter().chain(series) {
         text += &format!("      - record: {name}\n        expr: |-\n          {query}\n");
     }
@@ -78,10 +81,26 @@ fn label_rules(fields: &ExporterFields) -> [(String, String); 3] {
     [(GPUS.into(), gpus), (DEVICES.into(), devices), (DEVICE_JOBS.into(), jobs)]
 }
 
-fn of(field: &ExporterField) -> String {
+/// The field's values for one kind of entity. `name` is its metric there.
+fn values(field: &ExporterField, kind: EntityKind, name: &str, interval: Duration) -> String {
+    let link = field.link.map(|link| format!(r#"{{link="{link}"}}"#)).unwrap_or_default();
+    let series = |name: &str| name.replace('.', "_") + &link;
+    let Some([total, time]) = field.mean_of(kind).map(|names| names.map(|name| series(&name)))
+    else {
+        return series(name);
+    };
+    // Both counters lack values under the lock, so their last two samples are of the same scrapes.
+    let window = (SCRAPES_IN_WINDOW * interval).as_secs();
+    format!(
+        "(irate({total}[{window}s]) / ignoring (units) (irate({time}[{window}s]) > 0) \
+         and ignoring (units) {total})"
+    )
+}
+
+fn of(field: &ExporterField, interval: Duration) -> String {
     let metric = |wanted| {
-        let (_, name) = field.metrics.iter().find(|(kind, _)| *kind == wanted)?;
-        Some(name.replace('.', "_"))
+        let (kind, name) = field.metrics.iter().find(|(kind, _)| *kind == wanted)?;
+        Some(values(field, *kind, name, interval))
     };
     let joined = |by: &str, values: &str| {
         format!("{DEVICE_JOBS} * on ({by}) group_left () max by ({by}) ({values})")
@@ -93,11 +112,13 @@ fn of(field: &ExporterField) -> String {
         }
         // As in DCGM, a MIG instance has its GPU's temperature, power and the like.
         (Some(gpu), None) => joined(BY_GPU, &gpu),
-        _ => match (metric(EntityKind::System), metric(EntityKind::Link).zip(field.link)) {
+        _ => match (metric(EntityKind::System), field.link.and(metric(EntityKind::Link))) {
             (Some(node), _) => joined(BY_NODE, &node),
-            (_, Some((name, link))) => joined(BY_GPU, &format!(r#"{name}{{link="{link}"}}"#)),
+            (_, Some(of_link)) => joined(BY_GPU, &of_link),
             _ => {
-                let parts = field.metrics.iter().map(|(kind, name)| of_other_entity(*kind, name));
+                let parts = field.metrics.iter().map(|&(kind, ref name)| {
+                    of_other_entity(kind, &values(field, kind, name, interval))
+                });
                 format!("({})", Vec::from_iter(parts).join(" or "))
             }
         },
@@ -113,7 +134,7 @@ fn of(field: &ExporterField) -> String {
 }
 
 /// Links, switches and CPUs, which have labels of their own and no jobs.
-fn of_other_entity(kind: EntityKind, metric: &str) -> String {
+fn of_other_entity(kind: EntityKind, values: &str) -> String {
     let switch = ["nvswitch", "nvswitch$1", "nvswitch"];
     let mut copies = match kind {
         EntityKind::Link => vec![["nvlink", "$1", "link"], ["gpu_uuid", "$1", "uuid"]],
@@ -124,6 +145,6 @@ fn of_other_entity(kind: EntityKind, metric: &str) -> String {
         _ => Vec::new(),
     };
     copies.push(["Hostname", "$1", "hostname"]);
-    let query = relabel(&metric.replace('.', "_"), &copies);
+    let query = relabel(values, &copies);
     format!("max without ({OWN_LABELS}, link, port, socket, uuid) ({query})")
 }

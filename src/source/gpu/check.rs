@@ -1,8 +1,11 @@
-//! The GPU part of `hwperf check`. It loads no library and starts no engine.
+//! The GPU part of `hwperf check`. It starts no engine, and opens NVML only to learn what `auto`
+//! would take.
+
+use std::cell::LazyCell;
 
 use serde_json::json;
 
-use super::backend::connect;
+use super::backend::connect::{OwnCandidates, shared_candidates};
 use super::backend::dcgm::{peer, spawn};
 use super::devices::driver::find_gpus;
 use super::fields::{self, DcgmField};
@@ -29,11 +32,13 @@ pub fn check(settings: &Settings, companions: &Companions, sysroot: &Sysroot) ->
         Ok(text)
     });
     let mut causes = Vec::new();
+    let own = LazyCell::new(|| OwnCandidates::new(settings, &selection, sysroot));
     let engine = if let (true, Err(cause)) = (settings.waits_for_driver(), find_gpus(sysroot)) {
         causes.push(cause.to_owned());
         None
     } else {
-        connect::candidates(settings).into_iter().find(|engine| {
+        let own_engines = std::iter::once(&own).flat_map(|own| own.engines.clone());
+        shared_candidates(settings).into_iter().chain(own_engines).find(|engine| {
             let obstacle = obstacle(engine, settings, sysroot).err();
             let is_usable = obstacle.is_none();
             causes.extend(obstacle.filter(|cause| !causes.contains(cause)));
@@ -46,7 +51,8 @@ pub fn check(settings: &Settings, companions: &Companions, sysroot: &Sysroot) ->
         Some(engine) => format!("gpu: {count} fields every {interval} through {engine}"),
         None => format!("gpu: none of the {count} fields would be collected"),
     });
-    report.lines.extend(causes.iter().map(|cause| format!("  {cause}")));
+    let why = engine.as_ref().map(|engine| explain(engine, settings, || own.purpose.clone()));
+    report.lines.extend(why.iter().chain(&causes).map(|cause| format!("  {cause}")));
     report.lines.extend(selection.skipped.iter().map(|cause| format!("  skipped: {cause}")));
 
     let fields = selection.fields.values().map(|field| {
@@ -58,10 +64,28 @@ pub fn check(settings: &Settings, companions: &Companions, sysroot: &Sysroot) ->
         report.skipped.push(format!("the GPU fields: {}", causes.join("; ")));
     }
     let engine = engine.map(|engine| engine.to_string());
-    let json = json!({"engine": engine, "reasons": causes, "fields": Vec::from_iter(fields), "skipped": selection.skipped});
+    let json = json!({"engine": engine, "why": why, "reasons": causes, "fields": Vec::from_iter(fields), "skipped": selection.skipped});
     report.json.insert("gpu".into(), json);
     report.errors.extend(selection.error);
     report
+}
+
+/// Why this engine is the one. `purpose` gives what `auto` needs DCGM for.
+fn explain(
+    engine: &EngineChoice,
+    settings: &Settings,
+    purpose: impl FnOnce() -> Option<String>,
+) -> String {
+    match engine {
+        _ if settings.engine != EngineChoice::Auto => "the config names this engine".into(),
+        EngineChoice::Running(_) => "an engine is running there, so it is joined".into(),
+        _ => match (engine == &EngineChoice::Nvml, purpose()) {
+            (true, None) => "NVML gives all that is selected, so no engine is started".into(),
+            (true, Some(purpose)) => format!("DCGM is needed for {purpose}, but cannot be started"),
+            (false, None) => "DCGM is started because NVML cannot be loaded".into(),
+            (false, Some(purpose)) => format!("DCGM is started for {purpose}"),
+        },
+    }
 }
 
 pub(super) fn metric_name(field: &DcgmField) -> String {
@@ -83,8 +107,11 @@ fn obstacle(engine: &EngineChoice, settings: &Settings, sysroot: &Sysroot) -> Re
     };
     verified(&names.join(" or "), names.iter().flat_map(|name| library::find(name)).next())?;
     match engine {
-        // The sockets of this machine say nothing about another's description.
-        EngineChoice::Running(address) if sysroot.is_host() => {
+        // The sockets of this machine say nothing about an engine that another's config names.
+        EngineChoice::Running(_) if !sysroot.is_host() && settings.engine != EngineChoice::Auto => {
+            Ok(())
+        }
+        EngineChoice::Running(address) => {
             peer::verify_owner(address).map(drop).map_err(|cause| cause.to_string())
         }
         EngineChoice::Spawn => verified(settings.hostengine(), spawn::find(settings.hostengine())),

@@ -19,13 +19,23 @@ pub struct ExporterField {
     id: u16,
     /// Our metric, for each kind of entity that has one.
     pub metrics: Vec<(EntityKind, String)>,
+    /// Those metrics, and the counters that a mean is made from.
+    pub scraped: Vec<(EntityKind, String)>,
+    /// For a profiling field, the counter that accumulates it, below each kind's prefix. The
+    /// exporter's value is a mean over its interval, which only that counter gives.
+    total: Option<&'static str>,
     /// The NVLink, if the field is one link's share of a metric.
     pub link: Option<u32>,
-    /// Our value over the exporter's.
+    /// Our value over the exporter's. For a mean, ours is the growth in a nanosecond.
     pub scale: f64,
 }
 
 impl ExporterField {
+    /// The counter and the time whose growths give the mean, if the field is one.
+    pub fn mean_of(&self, kind: EntityKind) -> Option<[String; 2]> {
+        Some([self.total?, "prof.covered"].map(|leaf| format!("{}.{leaf}", kind.prefix())))
+    }
+
     pub fn is_xid(&self) -> bool {
         self.id == DCGM_FI_DEV_XID_ERROR
     }
@@ -109,9 +119,19 @@ fn numeric_field(id: u16) -> Option<ExporterField> {
         FieldRow::Blob => return None,
     };
     let metric = |&kind: &EntityKind| (kind, format!("{}.{}", kind.prefix(), field.metric));
-    let metrics = field.kinds.iter().map(metric).collect();
-    let scale = field.unit.scale;
-    (field.unit.ty != Type::String).then_some(ExporterField { id, metrics, link, scale })
+    let metrics = Vec::from_iter(field.kinds.iter().map(metric));
+    let total = field.total.filter(|_| fields::is_profiling(field.id));
+    let scale = match total {
+        Some(_) if field.unit.is_share() => 1.0,
+        Some(_) => 1e-9,
+        None => field.unit.scale,
+    };
+    let mut exported = ExporterField { id, scraped: metrics.clone(), metrics, total, link, scale };
+    for &kind in field.kinds {
+        let counters = exported.mean_of(kind).into_iter().flatten();
+        exported.scraped.extend(counters.map(|name| (kind, name)));
+    }
+    (field.unit.ty != Type::String).then_some(exported)
 }
 
 /// The names of our metrics for the field that DCGM or the exporter has this name for.

@@ -97,12 +97,13 @@ metrics! {
         "The number of GPUs that answer. It falls when one is lost.";
     AVAILABLE = (1000, 1) "gpu.available" [GPUS] U32 Instant Unit::NONE,
         "Whether the GPU answers",
-        "1 while it can be read, and 0 once it is lost, as when it has fallen off the bus. It then \
-         keeps its instance and labels. A GPU that is paused, detached or out of reach has no value.";
+        "1 while it can be read. 0 once it has fallen off the bus, needs a reset or has stopped \
+         answering; it then keeps its instance and labels. A GPU that is paused, detached or out of \
+         reach has no value.";
     ENABLED = (1000, 2) "gpu.enabled" [GPUS] U64 Counter Unit::NANOSECONDS,
-        "Time for which the GPU's utilisation was measured",
-        "Divide the growth of hwperf.gpu.time.busy by the growth of this. It stands still while \
-         there are no readings, and goes on under the lock.";
+        "Time for which the GPU was measured",
+        "Divide the growth of hwperf.gpu.time.busy or hwperf.gpu.energy by the growth of this. It \
+         stands still while the GPU gives no readings, and goes on under the lock and in MIG mode.";
     UNSUPPORTED = (1000, 3) "gpu.unsupported" [GPUS] String Discrete Unit::NONE,
         "Selected fields that the GPU does not have",
         "The metrics below hwperf.gpu that are in the config but that this model, its driver or \
@@ -111,6 +112,14 @@ metrics! {
         "What is not being collected, and why",
         "Every row, field and feature that the agent has left out, separated by semicolons. \
          hwperf.source.reason has only the first few.";
+    RING_OFFSET = (1000, 5) "gpu.ring_offset" [GPUS] Double Instant Unit::SECONDS,
+        "How far the GPU's newest utilisation sample is stamped ahead of the wall clock",
+        "From -0.2 to 0 while the two clocks agree. The GPU's clock drifts, and on some it counts \
+         from boot; no reading depends on it. There is no value while busy time is sampled.";
+    ADDED_FIELDS = (1000, 6) "gpu.added_fields" U32 Instant Unit::COUNT,
+        "Number of fields that the config adds",
+        "The fields that it names, or selects beyond the default set. If there are any when pmlogger \
+         starts, its default config archives every field.";
 
     ENGINE = (1001, 0) "gpu.engine.name" String Discrete Unit::NONE,
         "Where the readings come from",
@@ -138,7 +147,8 @@ metrics! {
     XID_COUNT = (1002, 0) "gpu.xid.count" [XIDS] U64 Counter Unit::COUNT,
         "XID errors by GPU and code",
         "Counted since the agent started, repeats included; an instance appears with its first \
-         error. XIDs 79, 119 and 120 count once, however many channels report them. The driver does not report every XID that it writes to the kernel log.";
+         error. Each line of the kernel log counts once, and XIDs 79, 119 and 120 once for each \
+         burst. Where the agent may not read that log, it misses those that raise no event.";
     XID_TIME = (1002, 1) "gpu.xid.time" [XIDS] U64 Discrete Unit::SECONDS,
         "When this XID error last occurred",
         "In seconds since 1970, for each GPU and code in hwperf.gpu.xid.count.";
@@ -149,8 +159,9 @@ metrics! {
 
     HEALTH = (1003, 0) "gpu.health.overall" [GPUS] U32 Instant Unit::NONE,
         "The worst state of the GPU's subsystems",
-        "0 is healthy, 1 a warning and 2 a failure, by DCGM's health checks. A lost GPU has failed, \
-         and so has one with an NVLink that is down. Running at the power limit is not counted.";
+        "0 is healthy, 1 a warning and 2 a failure, by DCGM's health checks or, through NVML, by the \
+         same limits on the faults that it shows. A GPU that is unavailable has failed, and so has \
+         one with an NVLink that is down. Running at the power limit is not counted.";
     HEALTH_STATE = (1003, 1) "gpu.health.state" [SUBSYSTEMS] U32 Instant Unit::NONE,
         "State of a subsystem of a GPU or NVSwitch",
         "0 is healthy, 1 a warning and 2 a failure, by DCGM's health checks. NVML has none.";

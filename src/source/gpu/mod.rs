@@ -166,6 +166,10 @@ impl Source for Gpu {
     }
 
     fn read(&self, id: MetricId, fetch: &Fetch, out: &mut Values) {
+        if id == metrics::ADDED_FIELDS {
+            let count = self.config().map(|config| config.selection.added_count() as u64);
+            return count.into_iter().for_each(|count| out.push_singular(count));
+        }
         let withholds_totals = metrics::is_read_on_demand(id) && self.demand.note_fetch(id, fetch);
         if !(withholds_totals && metrics::is_total(id)) {
             self.read_published(id, fetch, out);

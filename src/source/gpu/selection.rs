@@ -112,6 +112,10 @@ impl GpuConfig {
             selection: Selection::new(settings, |path| companions.text(path)),
         }
     }
+
+    pub fn wants_xids(&self) -> bool {
+        self.selection.fields.contains_key(&DCGM_FI_DEV_XID_ERROR)
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -147,6 +151,12 @@ impl Selection {
             selection.add(FieldChoice::Default);
         }
         selection
+    }
+
+    /// How many fields the config names, or selects beyond the default set.
+    pub fn added_count(&self) -> usize {
+        let is_added = |id: &&u16| self.named.contains(id) || !DEFAULT_FIELDS.contains(id);
+        self.fields.keys().filter(is_added).count()
     }
 
     pub fn wants(&self, kind: EntityKind) -> bool {

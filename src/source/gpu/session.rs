@@ -8,11 +8,10 @@ use parking_lot::Mutex;
 use super::backend::connect::Connected;
 use super::backend::local::{LocalGpus, MigIdentity};
 use super::backend::silence::SilenceCheck;
-use super::backend::{Backend, BackendError, FieldSample, Result, uncached};
+use super::backend::{Backend, BackendError, FAILURE, FieldSample, Incident, Result, uncached};
 use super::devices::driver;
 use super::devices::inventory::{Entity, GpuInventory, GpuPresence, readable};
 use super::fields::entity_kind::EntityKind;
-use super::fields::id::DCGM_FI_DEV_XID_ERROR;
 use super::fields::round::Round;
 use super::fields::{self, DcgmField, SampleRate};
 use super::metrics;
@@ -46,6 +45,8 @@ pub struct GpuSession {
     handover: Handover,
     local: LocalGpus,
     engine: EngineChoice,
+    /// What `auto` has started the engine for.
+    purpose: Option<String>,
     /// Whether the engine's GPUs are this node's.
     is_local: bool,
     links: GpuLinks,
@@ -53,6 +54,7 @@ pub struct GpuSession {
     inventory: GpuInventory,
     connection_notes: Vec<Note>,
     watch_notes: Vec<Note>,
+    health_notes: Vec<Note>,
     /// The samples of the current round. The buffer is reused.
     samples: Vec<FieldSample>,
     xids: XidReader,
@@ -61,7 +63,8 @@ pub struct GpuSession {
     labels: FieldLabels,
     schedule: Schedule,
     discovery_due: Instant,
-    health_due: Instant,
+    /// `None` if the health checks are to follow the current round.
+    health_due: Option<Instant>,
 }
 
 impl GpuSession {
@@ -69,12 +72,12 @@ impl GpuSession {
         connected: Connected,
         config: &Arc<GpuConfig>,
         links: &GpuLinks,
-        readings: &Readings,
+        readings: &mut Readings,
     ) -> Self {
-        let Connected { backend, engine, is_local, nvml, mut notes, .. } = connected;
+        let Connected { backend, engine, purpose, is_local, nvml, mut notes, .. } = connected;
         let GpuConfig { settings, selection } = &**config;
         notes.extend(selection.error.iter().chain(&selection.skipped).map(Note::fault));
-        let reads_log = is_local && selection.fields.contains_key(&DCGM_FI_DEV_XID_ERROR);
+        let reads_log = is_local && config.wants_xids();
         links.demand.begin(settings.interval);
         let now = Instant::now();
         Self {
@@ -82,20 +85,22 @@ impl GpuSession {
             handover: Handover::new(links.context.gpu_gate.clone(), settings.interval),
             local: LocalGpus::new(nvml),
             engine,
+            purpose,
             is_local,
             links: links.clone(),
             config: config.clone(),
             inventory: GpuInventory::default(),
             connection_notes: notes,
             watch_notes: Vec::new(),
+            health_notes: Vec::new(),
             samples: Vec::new(),
-            xids: XidReader::new(&readings.xids, reads_log.then_some(&links.context.sysroot)),
-            silence: SilenceCheck::new(settings.interval, now),
+            xids: XidReader::new(&mut readings.xids, reads_log.then_some(&links.context.sysroot)),
+            silence: SilenceCheck::new(selection, settings.interval, now),
             unsupported: UnsupportedFields::default(),
             labels: FieldLabels::default(),
             schedule: Schedule::new(settings.interval, now),
             discovery_due: now,
-            health_due: now,
+            health_due: None,
         }
     }
 
@@ -129,8 +134,11 @@ impl GpuSession {
                 return Err(BackendError::EngineGaveUp);
             }
             self.follow_gate(readings)?;
-            if now >= self.health_due {
-                self.health_due = now + interval.slow();
+            // Without a cache, health is judged from what a whole round has read.
+            let has_news = due.round == Round::All && !self.backend.costs().has_cache;
+            if has_news || self.health_due.is_none_or(|due| now >= due) {
+                notes_may_have_changed = true;
+                self.health_due = Some(now + interval.slow());
                 self.check_health()?;
             }
         }
@@ -217,7 +225,7 @@ impl GpuSession {
         readings.processes.keep_only(|id| self.config.settings.processes && is_paired(id));
         self.unsupported = UnsupportedFields::default();
         self.labels = FieldLabels::default();
-        self.health_due = Instant::now();
+        self.health_due = None;
         Ok(())
     }
 
@@ -233,7 +241,11 @@ impl GpuSession {
             for (metric, instance, value) in &self.inventory.facts {
                 snapshot.put(*metric, *instance, value.clone(), expires);
             }
-            let count = readable(entities, EntityKind::Gpu).count() as u64;
+            let mut count = readable(entities, EntityKind::Gpu).count() as u64;
+            for (_, gpu, _) in self.silence.faults(entities) {
+                snapshot.put(metrics::AVAILABLE, gpu.instance.id, false, expires);
+                count -= 1;
+            }
             snapshot.put(metrics::COUNT, Values::SINGULAR, count, expires);
             snapshot.put(metrics::ENGINE, Values::SINGULAR, self.engine.to_string(), None);
             if !version.is_empty() {
@@ -275,7 +287,8 @@ impl GpuSession {
         Ok(())
     }
 
-    /// Fills `samples` with the round's fields, and counts the new XIDs.
+    /// Fills `samples` with the round's fields, looks for GPUs that have stopped answering, and
+    /// counts the new XIDs.
     fn read_samples(
         &mut self,
         round: Round,
@@ -283,10 +296,10 @@ impl GpuSession {
         readings: &mut Readings,
     ) -> Result<XidNews> {
         let Self { backend, samples, local, config, schedule, .. } = self;
-        let entities = &self.inventory.entities;
+        let (entities, interval) = (&self.inventory.entities, config.settings.interval);
         samples.clear();
         backend.read(entities, round, samples)?;
-        self.silence.inspect(&mut **backend, samples, entities, began)?;
+        let has_changed = self.silence.inspect(&mut **backend, local, samples, entities, began)?;
         if backend.costs().has_cache {
             uncached::replace_samples(
                 &mut **backend,
@@ -298,8 +311,15 @@ impl GpuSession {
                 samples,
             )?;
         }
-        let interval = config.settings.interval;
-        self.xids.read(&mut **backend, entities, interval, &mut readings.xids, samples)
+        let news =
+            self.xids.read(&mut **backend, entities, interval, &mut readings.xids, samples)?;
+        if has_changed {
+            self.publish_inventory(false, readings);
+        }
+        if has_changed || news == XidNews::Some {
+            self.health_due = None;
+        }
+        Ok(news)
     }
 
     /// Gives whether any GPU's processes were listed.
@@ -328,6 +348,7 @@ impl GpuSession {
                 &self.local,
                 settings.interval,
                 began,
+                |gpu| self.silence.is_silent(gpu),
                 |gpu, device, span| {
                     if settings.processes { processes.attribute(gpu, device, span) } else { None }
                 },
@@ -362,12 +383,24 @@ impl GpuSession {
     }
 
     fn check_health(&mut self) -> Result<()> {
-        let incidents = self.backend.incidents(&self.inventory.entities)?;
+        let entities = &self.inventory.entities;
+        let mut incidents = self.backend.incidents(entities)?;
+        let by_subsystem = self.engine != EngineChoice::Nvml;
+        let without_message = incidents.iter().flatten().filter(|_| !by_subsystem);
+        self.health_notes = Vec::from_iter(without_message.filter_map(|incident| {
+            let gpu = &entities.get(incident.entity?)?.instance.name;
+            Some(Note::remark(format!("{gpu} {}", incident.message)))
+        }));
+        if let Some(incidents) = &mut incidents {
+            incidents.extend(self.silence.faults(entities).map(|(gpu, _, fault)| {
+                Incident::of_gpu(gpu, FAILURE, format!("The GPU {}.", fault.description()))
+            }));
+        }
         let usage = self.backend.engine_usage()?;
         let expires = Instant::now() + self.config.settings.interval.lifetime(SampleRate::Slow);
         self.links.published.update(|Publication { snapshot, .. }| {
             if let Some(incidents) = incidents {
-                health::publish(&incidents, &self.inventory.entities, expires, snapshot);
+                health::publish(&incidents, by_subsystem, entities, expires, snapshot);
             }
             if let Some(bytes) = usage.memory_bytes {
                 snapshot.put(metrics::ENGINE_MEMORY, Values::SINGULAR, bytes, Some(expires));
@@ -381,8 +414,10 @@ impl GpuSession {
 
     fn publish_reason(&self, readings: &Readings) {
         let notes = self.notes(readings);
-        let engine = format!("{} {}", self.engine, self.backend.version());
-        let health = reason::health(&self.inventory.entities, engine.trim_end(), &notes);
+        let mut engine =
+            format!("{} {}", self.engine, self.backend.version()).trim_end().to_owned();
+        engine.extend(self.purpose.iter().map(|purpose| format!(", for {purpose}")));
+        let health = reason::health(&self.inventory.entities, &engine, &notes);
         self.links.published.update(|publication| {
             reason::publish_skipped(&notes, &mut publication.snapshot);
             publication.health = health;
@@ -398,8 +433,12 @@ impl GpuSession {
             let text = format!("{} {}", gpu.instance.name, gpu.presence.description()?);
             Some(Note { text, is_fault: gpu.presence == GpuPresence::Lost })
         });
-        let mut notes: Vec<Note> = unread.chain(self.handover.fault()).collect();
-        let lists = [&self.handover.notes, &self.connection_notes, &self.watch_notes];
+        let silent = self.silence.faults(&self.inventory.entities).map(|(_, gpu, fault)| {
+            Note::fault(format!("{} {}", gpu.instance.name, fault.description()))
+        });
+        let mut notes: Vec<Note> = unread.chain(silent).chain(self.handover.fault()).collect();
+        let lists =
+            [&self.health_notes, &self.handover.notes, &self.connection_notes, &self.watch_notes];
         notes.extend(lists.into_iter().flatten().cloned().chain(self.backend.notes()));
 
         let unlisted = readings.processes.error().map(|error| error.to_string());

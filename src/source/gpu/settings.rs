@@ -33,7 +33,8 @@ pub struct Settings {
     #[serde(deserialize_with = "fields")]
     pub fields: Option<Vec<FieldChoice>>,
     pub fields_csv: Option<AbsolutePath>,
-    pub health: bool,
+    /// Unless it is written, health is checked as far as the engine in use can.
+    pub health: Option<bool>,
     pub processes: bool,
     pub policy: PolicyLimits,
 }
@@ -53,7 +54,7 @@ impl Default for Settings {
             interval: Interval(Duration::from_secs(1)),
             fields: None,
             fields_csv: None,
-            health: true,
+            health: None,
             processes: true,
             policy: PolicyLimits::default(),
         }
@@ -71,6 +72,10 @@ impl Settings {
 
     pub fn hostengine(&self) -> &str {
         self.hostengine.as_ref().map_or("nv-hostengine", |program| &program.0)
+    }
+
+    pub fn checks_health(&self) -> bool {
+        self.health != Some(false)
     }
 
     /// Whether there is nothing to try until this node has NVIDIA's driver. A config that points
@@ -203,6 +208,11 @@ impl Interval {
     /// The period of the search for lost GPUs, new MIG instances and changed links.
     pub fn discovery(self) -> Duration {
         self.times(10)
+    }
+
+    /// For how long `auto` waits for a shared engine that has stopped, and leaves the GPUs free.
+    pub fn engine_wait(self) -> Duration {
+        self.times(600)
     }
 
     /// The longest time between rounds of loads. The driver's ring holds 14 s, and 12.3 s makes

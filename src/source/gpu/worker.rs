@@ -13,7 +13,7 @@ use super::readings::Readings;
 use super::readings::reason;
 use super::selection::GpuConfig;
 use super::session::{GpuLinks, GpuSession};
-use super::settings::{EngineChoice, Settings};
+use super::settings::{EngineChoice, Interval, Settings};
 use crate::metric::MetricId;
 use crate::os::backoff::Backoff;
 use crate::source::{Health, Inbox, Note, State, Worker};
@@ -46,9 +46,10 @@ impl GivenUpEngine {
         Self { engine: engine.clone(), peer: peer_of(engine), since: Instant::now() }
     }
 
-    fn may_have_recovered(&self) -> bool {
-        self.since.elapsed() > GIVEN_UP_RETRY
-            || peer_of(&self.engine).is_some_and(|peer| Some(peer) != self.peer)
+    /// Whether NVML should stand in no longer. That includes an engine that has been stopped, as it
+    /// is before a reset.
+    fn is_over(&self) -> bool {
+        self.since.elapsed() > GIVEN_UP_RETRY || peer_of(&self.engine) != self.peer
     }
 }
 
@@ -69,6 +70,9 @@ struct SessionLoop {
     /// The engines that were running when the session began, and that could not be joined.
     skipped_engines: Vec<EnginePeer>,
     given_up: Option<GivenUpEngine>,
+    /// When `auto` last had a shared engine. An admin stops that in order to reset a GPU or to
+    /// unload the driver, so for a while nothing else is opened in its place.
+    shared_at: Option<Instant>,
     /// This is made when it is first needed. It stays `None` if the config names a running engine,
     /// which keeps the GPUs awake in any case.
     suspend: Option<SuspendWatch>,
@@ -87,6 +91,7 @@ impl SessionLoop {
             search_due: now,
             skipped_engines: Vec::new(),
             given_up: None,
+            shared_at: None,
             suspend: None,
         }
     }
@@ -97,7 +102,7 @@ impl SessionLoop {
         while let Some(latest) = inbox.settings() {
             if !Arc::ptr_eq(&latest, &current) {
                 current = latest;
-                (self.given_up, self.suspend) = (None, None);
+                (self.given_up, self.shared_at, self.suspend) = (None, None, None);
                 self.start_over();
             }
             let due = (*current).as_ref().map(|config| self.step(config));
@@ -116,16 +121,24 @@ impl SessionLoop {
             return Instant::now() + interval.0;
         }
         if Instant::now() >= self.search_due {
-            self.search_due = Instant::now() + interval.discovery();
-            let recovered = self.given_up.take_if(|engine| engine.may_have_recovered());
-            if recovered.is_some() || self.has_other_engine(&config.settings) {
+            self.search_due = Instant::now() + self.search_period(interval);
+            let ended = self.given_up.take_if(|engine| engine.is_over());
+            if ended.is_some() || self.has_other_engine(&config.settings) {
                 self.start_over();
             }
         }
         if self.session.is_none() && Instant::now() >= self.retry_due {
             self.connect(config);
         }
-        match self.session.as_mut().map(|session| session.step(&mut self.readings)) {
+        let outcome = self.session.as_mut().map(|session| session.step(&mut self.readings));
+        let stood_in_for = self.given_up.as_ref().map(|old| &old.engine);
+        let engine = stood_in_for.or(self.session.as_ref().map(GpuSession::engine));
+        if config.settings.engine == EngineChoice::Auto
+            && matches!(engine, Some(EngineChoice::Running(_)))
+        {
+            self.shared_at = Some(Instant::now());
+        }
+        match outcome {
             Some(Ok(due)) => return due,
             Some(Err(BackendError::EngineGaveUp)) => {
                 self.given_up = self.session.as_ref().map(|old| GivenUpEngine::new(old.engine()));
@@ -147,9 +160,21 @@ impl SessionLoop {
     fn connect(&mut self, config: &Arc<GpuConfig>) {
         let limit = Instant::now() + START_LIMIT;
         self.links.published.update(|publication| publication.fresh_until = Some(limit));
+        let wait = config.settings.interval.engine_wait();
         let outcome = match self.given_up {
             Some(_) => connect_to_nvml(config),
-            None => connect(config, self.links.context.state_dir.as_deref()),
+            None if self.shared_at.is_some_and(|at| at.elapsed() < wait) => connect(
+                config,
+                &self.links.context,
+                true,
+            )
+            .map_err(|cause| {
+                let wait = humantime::format_duration(wait);
+                BackendError::Broken(format!(
+                    "{cause}; the GPUs are left free for {wait}, or until the shared engine is back"
+                ))
+            }),
+            None => connect(config, &self.links.context, false),
         };
         match outcome {
             Ok(mut connected) => {
@@ -160,19 +185,27 @@ impl SessionLoop {
                 self.readings.connections += 1;
                 self.skipped_engines = std::mem::take(&mut connected.skipped_engines);
                 self.session =
-                    Some(GpuSession::new(connected, config, &self.links, &self.readings));
+                    Some(GpuSession::new(connected, config, &self.links, &mut self.readings));
                 self.connected_at = Instant::now();
-                self.search_due = self.connected_at + config.settings.interval.discovery();
+                self.search_due = self.connected_at + self.search_period(config.settings.interval);
             }
             Err(failure) => self.fail(&failure),
         }
     }
 
-    /// Whether an engine has started beside our own, as it may at boot. The two would compete for
-    /// the profiling hardware.
+    /// Looking for an engine reads the table of TCP sockets, which costs more than a round. Beside
+    /// NVML, which competes with no engine, there is no hurry.
+    fn search_period(&self, interval: Interval) -> Duration {
+        let is_nvml = self.session.as_ref().is_some_and(|s| *s.engine() == EngineChoice::Nvml);
+        if is_nvml && self.given_up.is_none() { interval.times(60) } else { interval.discovery() }
+    }
+
+    /// Whether an engine has started since the session did, as it may at boot. It would compete
+    /// with our own for the profiling hardware, and it has more than NVML.
     fn has_other_engine(&self, settings: &Settings) -> bool {
         self.session.as_ref().is_some_and(|session| {
-            matches!(session.engine(), EngineChoice::Spawn | EngineChoice::Embedded)
+            !matches!(session.engine(), EngineChoice::Running(_))
+                && self.given_up.is_none()
                 && running_engines(settings).iter().any(|peer| !self.skipped_engines.contains(peer))
         })
     }

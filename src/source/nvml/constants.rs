@@ -97,6 +97,11 @@ pub const NVML_GPM_METRIC_NVLINK_L18_RX_PER_SEC: u32 = 212;
 
 pub const NVML_GPU_FABRIC_STATE_COMPLETED: u8 = 3;
 
+pub const NVML_GPU_RECOVERY_ACTION_GPU_RESET: u64 = 1;
+pub const NVML_GPU_RECOVERY_ACTION_NODE_REBOOT: u64 = 2;
+pub const NVML_GPU_RECOVERY_ACTION_DRAIN_P2P: u64 = 3;
+pub const NVML_GPU_RECOVERY_ACTION_DRAIN_AND_RESET: u64 = 4;
+
 pub const NVML_AFFINITY_SCOPE_NODE: u32 = 0;
 pub const NVML_DEVICE_MIG_ENABLE: u32 = 1;
 pub const NVML_GRID_LICENSE_FEATURE_CODE_VGPU: u32 = 1;
@@ -106,3 +111,4 @@ pub const NVML_PSTATE_15: u32 = 15;
 
 pub const nvmlEventTypeXidCriticalError: u64 = 8;
 pub const nvmlEventTypeGpuUnavailableError: u64 = 0x4000;
+pub const nvmlEventTypeGpuRecoveryAction: u64 = 0x8000;

@@ -37,6 +37,11 @@ impl Error {
         self.code == NVML_ERROR_GPU_IS_LOST
     }
 
+    /// Whether the GPU's firmware has crashed, or has timed out too often.
+    pub fn needs_reset(self) -> bool {
+        self.code == NVML_ERROR_RESET_REQUIRED
+    }
+
     pub fn is_forbidden(self) -> bool {
         self.code == NVML_ERROR_NO_PERMISSION
     }
@@ -113,7 +118,7 @@ pub struct ProcessInfo {
     pub compute_instance: u32,
 }
 
-/// A process's loads in percent, at a time in microseconds since 1970.
+/// A process's loads in percent, at a time in microseconds of the GPU's clock.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
 pub struct ProcessSample {
@@ -167,7 +172,7 @@ pub struct GpmQuery {
     pub version: u32,
     pub count: Len<1>,
     pub samples: [NvmlHandle; 2],
-    /// As long as in the newest header, should a library touch more than `count`.
+    /// As long as in the header of CUDA 13.3, should a library touch more than `count`.
     pub metrics: [GpmMetric; 333],
 }
 

@@ -49,6 +49,11 @@ impl Nvml {
         Ok(Device { nvml: self.clone(), handle })
     }
 
+    /// The GPUs that can be opened.
+    pub fn devices(&self) -> impl Iterator<Item = Device> {
+        (0..self.device_count().unwrap_or(0)).flat_map(|index| self.device(index))
+    }
+
     pub(super) fn api(&self) -> &Api {
         &self.0.0
     }
@@ -68,7 +73,7 @@ pub struct Utilization {
     pub memory: u32,
 }
 
-/// One of the driver's windows of utilisation, stamped at its end in microseconds since 1970.
+/// One of the driver's windows of utilisation, stamped at its end in microseconds of the GPU's clock.
 #[derive(Clone, Copy, Debug)]
 pub struct UtilizationSample {
     pub stamp: i64,
@@ -96,6 +101,14 @@ impl Device {
     pub fn utilization(&self) -> Result<Utilization> {
         let [gpu, memory] = fill(|rates| self.api().utilization(self.handle, rates))?;
         Ok(Utilization { gpu, memory })
+    }
+
+    /// Whether the driver refuses the GPU until it is reset. A GPU in MIG mode has no utilisation,
+    /// so its temperature is asked for too.
+    pub fn needs_reset(&self) -> bool {
+        let sensor = constants::NVML_TEMPERATURE_GPU;
+        self.utilization().is_err_and(Error::needs_reset)
+            || self.api().temperature(self.handle, sensor, &mut 0).is_err_and(Error::needs_reset)
     }
 
     /// The whole ring of an `nvmlSamplingType_t`, the oldest first.
@@ -147,7 +160,7 @@ impl Device {
         Ok(processes)
     }
 
-    /// The samples after `since`, in microseconds since 1970. An idle process has none.
+    /// The samples after `since`, in microseconds of the GPU's clock. An idle process has none.
     pub fn process_samples(&self, since: u64) -> Result<Vec<ProcessSample>> {
         let mut list = [ProcessSample::default(); ffi::MAX_PROCESS_SAMPLES];
         let mut count = Len::FULL;

@@ -5,6 +5,8 @@
 
 /* What is added to a blank, where there is no value. */
 enum absence { PRESENT = -1, UNKNOWN, UNSUPPORTED = 2 };
+/* The fields up to the PCI address are known without the GPU's firmware. */
+enum { LAST_IDENTITY = 57 };
 
 static int is_timed_gpu(struct pair entity)
 {
@@ -25,6 +27,9 @@ static enum absence absence(struct pair entity, int field, const char *text, str
     int is_gpus =
         entity.group == GPU || entity.group == GPU_INSTANCE || entity.group == COMPUTE_INSTANCE;
     if (is_gpus && (gpu_state(gpu_of(entity)) != STATE_OK || time >= gave_up_at()))
+        return UNKNOWN;
+    /* NVML's errors become blanks, and the engine goes on calling the GPU sound. */
+    if (is_gpus && field > LAST_IDENTITY && lookup("broken.%d", gpu_of(entity)))
         return UNKNOWN;
     if (is_profiling(field) && !lookup("nvml.%d.gpm", gpu_of(entity)) &&
         !access(beside("paused"), F_OK))

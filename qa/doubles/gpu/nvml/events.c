@@ -3,8 +3,10 @@
 
 #ifdef nvmlEventTypeGpuUnavailableError
 #define GPU_UNAVAILABLE nvmlEventTypeGpuUnavailableError
+#define RECOVERY_ACTION nvmlEventTypeGpuRecoveryAction
 #else
 #define GPU_UNAVAILABLE 0
+#define RECOVERY_ACTION 0
 #endif
 /* An H100's, less those that this driver does not know. */
 #define SUPPORTED (0xff9f & nvmlEventTypeAll)
@@ -53,6 +55,7 @@ static int take_event(nvmlEventSet_t set, nvmlEventData_t *out)
     struct xid xid;
     while (find_xid(set->next_xid, &xid)) {
         unsigned long long kind = xid.route == UNAVAILABLE ? GPU_UNAVAILABLE
+                                  : xid.route == RECOVERY  ? RECOVERY_ACTION
                                   : xid.route == EVENT || xid.route == EVERYWHERE
                                       ? nvmlEventTypeXidCriticalError : nvmlEventTypeNone;
         set->next_xid++;

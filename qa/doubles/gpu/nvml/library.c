@@ -6,11 +6,24 @@
 __thread const char *found;
 static int users;
 
+/* Once its firmware has crashed, a GPU fails each request that has to go there (kernel_gsp.c). The
+ * kernel itself knows the GPU's identity, and keeps the books of its memory. */
+static nvmlReturn_t firmware_error(nvmlDevice_t device, const char *what)
+{
+    static const char *const identity[] = { "name", "uuid", "bus_id", "minor", "serial" };
+    nvmlReturn_t error = number(lookup("broken.%d", GPU_OF(device)), NVML_SUCCESS);
+    for (size_t n = 0; error && n < LENGTH(identity); n++)
+        if (!strcmp(what, identity[n]))
+            return NVML_SUCCESS;
+    return error == NVML_ERROR_RESET_REQUIRED && !strcmp(what, "memory") ? NVML_SUCCESS : error;
+}
+
 nvmlReturn_t find(nvmlDevice_t device, const char *format, ...)
 {
     char what[128];
     FORMAT_INTO(what, format);
     REQUIRE(!lookup("nvml.%d.lost", DEVICE(device)), GPU_IS_LOST);
+    TRY(firmware_error(device, what));
     found = lookup("nvml.%d.%s", DEVICE(device), what);
     REQUIRE(found, NOT_SUPPORTED);
     return *found == '!' ? atoi(found + 1) : NVML_SUCCESS;

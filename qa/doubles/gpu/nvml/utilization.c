@@ -18,14 +18,16 @@ nvmlReturn_t nvmlDeviceGetUtilizationRates(nvmlDevice_t device, nvmlUtilization_
     return NVML_SUCCESS;
 }
 
-/* The ring's windows that are stamped after `since`, oldest first. */
+/* The ring's windows that are stamped after `since`, oldest first. With "ring.GPU.dry" it takes none
+ * while the GPU is idle, as on GB10, and with "ring.GPU.stopped" none after that time. */
 static unsigned windows_since(int gpu, unsigned long long since, struct window *out)
 {
-    int64_t last = last_window(gpu, now());
+    int64_t last = last_window(gpu, number(lookup("ring.%d.stopped", gpu), now()));
+    int is_dry = !!lookup("ring.%d.dry", gpu);
     unsigned count = 0;
     for (int64_t index = last - RING + 1; index <= last; index++) {
         out[count] = window(gpu, index);
-        count += (unsigned long long)out[count].stamp > since;
+        count += (unsigned long long)out[count].stamp > since && (!is_dry || out[count].share);
     }
     return count;
 }
@@ -84,7 +86,7 @@ static unsigned fixed_loads(nvmlDevice_t device, unsigned long long since,
 {
     unsigned count = 0;
     for (unsigned n = 0; count < MOST_SAMPLES && !find(device, "process.%u", n); n++) {
-        nvmlProcessUtilizationSample_t one = { .timeStamp = stamp_of(now()) };
+        nvmlProcessUtilizationSample_t one = { .timeStamp = gpu_stamp_of(DEVICE(device), now()) };
         sscanf(found, "%u %*s %*s %u %u %u %u", &one.pid, &one.smUtil, &one.memUtil, &one.encUtil,
                &one.decUtil);
         if (one.smUtil && one.timeStamp > since)

@@ -37,3 +37,14 @@ int64_t stamp_of(int64_t time)
     pthread_mutex_unlock(&lock);
     return time;
 }
+
+/* The driver sets a GPU's timer from the wall clock when it starts (kernel_gsp.c), and on GB10 never
+ * (timer_gb10b.c). "clock.GPU" is its offset, and its drift in millionths since a time.
+ * "clock.GPU.step" is a step and its time, as after a resume. */
+int64_t gpu_stamp_of(int gpu, int64_t time)
+{
+    long long offset = 0, drift = 0, since = 0, step = 0, stepped_at = 0;
+    sscanf(lookup("clock.%d", gpu), "%lld %lld %lld", &offset, &drift, &since);
+    sscanf(lookup("clock.%d.step", gpu) ?: "", "%lld %lld", &step, &stepped_at);
+    return time + offset + (time - since) * drift / SECOND + (time > stepped_at ? step : 0);
+}

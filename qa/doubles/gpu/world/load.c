@@ -108,7 +108,7 @@ static unsigned cut_down(double percent, int64_t index)
 struct window window(int gpu, int64_t index)
 {
     int64_t until = first_window_end(gpu) + index * WINDOW, from = until - WINDOW, most = 0;
-    struct window out = { .stamp = stamp_of(until + scatter(index) % LATENESS) };
+    struct window out = { .stamp = gpu_stamp_of(gpu, until + scatter(index) % LATENESS) };
     struct load load;
 
     if (!is_timed(gpu)) {

@@ -45,6 +45,8 @@ void hold_device(int gpu, int is_held);
 int64_t now(void);
 /* What the wall clock showed at a time. A stamp once given survives a step of that clock. */
 int64_t stamp_of(int64_t time);
+/* What a GPU's own timer showed at a time. It stamps the ring and the processes' samples. */
+int64_t gpu_stamp_of(int gpu, int64_t time);
 
 /* load.c */
 enum { KERNELS = 1, COPIES = 2, WINDOW = 200000, RING = 71, GPM_FLOOR = 100000 };
@@ -68,7 +70,8 @@ int64_t last_window(int gpu, int64_t time);
 struct window window(int gpu, int64_t index);
 
 /* xid.c: "xid.N" is GPU, code and stamp, and may go on with a route and a time. */
-enum route { EVERYWHERE = '*', EVENT = 'e', UNAVAILABLE = 'u', ENGINE = 'd', KERNEL_LOG = 'k' };
+enum route { EVERYWHERE = '*', EVENT = 'e', UNAVAILABLE = 'u', RECOVERY = 'r', ENGINE = 'd',
+             KERNEL_LOG = 'k' };
 struct xid {
     int gpu, code;
     enum route route;

@@ -105,5 +105,5 @@ impl LocalGpus {
 }
 
 fn all_devices(nvml: &Result<Nvml, String>) -> impl Iterator<Item = Device> {
-    nvml.iter().flat_map(|nvml| (0..nvml.device_count().unwrap_or(0)).flat_map(|n| nvml.device(n)))
+    nvml.iter().flat_map(Nvml::devices)
 }

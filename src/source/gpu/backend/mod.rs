@@ -3,6 +3,7 @@
 pub mod connect;
 pub mod dcgm;
 pub mod local;
+pub mod needs;
 pub mod nvml;
 pub mod silence;
 pub mod uncached;
@@ -65,16 +66,26 @@ pub struct Xid {
     pub is_inferred: bool,
 }
 
-#[derive(Clone, Debug)]
+/// The severities of an [`Incident`], which are also the values of `hwperf.gpu.health`.
+pub const WARNING: u32 = 1;
+pub const FAILURE: u32 = 2;
+
+#[derive(Clone, Debug, PartialEq)]
 pub struct Incident {
     /// An index in the inventory, or `None` if the incident concerns the whole node.
     pub entity: Option<usize>,
     /// One of DCGM's `DCGM_HEALTH_WATCH` bits.
     pub system: u32,
-    /// 1 for a warning, 2 for a failure.
     pub severity: u32,
     pub code: u32,
     pub message: String,
+}
+
+impl Incident {
+    /// An incident that the agent has found itself, and that DCGM has no code for.
+    pub fn of_gpu(gpu: usize, severity: u32, message: impl Into<String>) -> Self {
+        Self { entity: Some(gpu), system: 0, severity, code: 0, message: message.into() }
+    }
 }
 
 #[derive(Debug, Default)]
@@ -172,6 +183,10 @@ pub trait Backend {
     /// The XID errors after `since` that no earlier call has given. `None` if the backend has no
     /// way to learn of XIDs.
     fn xids(&mut self, entities: &[Entity], since: i64) -> Result<Option<Vec<Xid>>>;
+
+    /// Takes an XID that has been counted for the GPU with this index in the inventory, for the
+    /// backend to judge its health by.
+    fn note_xid(&mut self, _gpu: usize, _code: u64) {}
 
     /// The current health incidents, or `None` if health is not being checked.
     fn incidents(&mut self, _entities: &[Entity]) -> Result<Option<Vec<Incident>>> {

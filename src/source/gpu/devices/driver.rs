@@ -39,6 +39,11 @@ pub fn gpu_addresses(sysroot: &Sysroot) -> Option<Vec<String>> {
     names_in(sysroot, "/proc/driver/nvidia/gpus")
 }
 
+/// Whether the driver has NVSwitches on this node's own PCI bus.
+pub fn has_switches(sysroot: &Sysroot) -> bool {
+    names_in(sysroot, "/proc/driver/nvidia-nvswitch/devices").is_some_and(|names| !names.is_empty())
+}
+
 /// Whether this is a Jetson's own GPU, such as Thor's, which the Jetson source reads.
 pub fn is_integrated(sysroot: &Sysroot, address: &str) -> bool {
     let clock = fs::canonicalize(sysroot.join(INTEGRATED_CLOCK));

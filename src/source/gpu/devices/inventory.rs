@@ -103,6 +103,8 @@ pub struct GpuInventory {
     pub entities: Vec<Entity>,
     /// Values that discovery itself finds, such as link states, each with its metric and instance.
     pub facts: Vec<(MetricId, u32, Value)>,
+    /// For each link or port, its device's index and its state.
+    links: Vec<(usize, u32)>,
 }
 
 impl GpuInventory {
@@ -169,6 +171,11 @@ impl GpuInventory {
         let instance = owner.part(&format!("{word}{link}")).label(word, link);
         let index = self.add_part(device, kind, owner.handle, link, instance);
         self.note(metric, index, state);
+        self.links.push((device, state));
+    }
+
+    pub fn count_links(&self, device: usize, state: u32) -> usize {
+        self.links.iter().filter(|&&link| link == (device, state)).count()
     }
 
     pub fn add_pair(&mut self, gpu: usize, peer: usize, path: Option<&str>, links: u32) {

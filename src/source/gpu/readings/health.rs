@@ -1,22 +1,22 @@
-//! DCGM's health incidents, as a state and a message for each subsystem.
+//! Health incidents, as a state for each GPU, and a state and a message for each subsystem.
 
 use std::time::Instant;
 
 use crate::ids::free_id;
 use crate::metric::Instance;
-use crate::source::gpu::backend::Incident;
 use crate::source::gpu::backend::dcgm::constants::DCGM_FR_CLOCKS_EVENT_POWER;
 use crate::source::gpu::backend::dcgm::subsystems::subsystems;
+use crate::source::gpu::backend::{FAILURE, Incident};
 use crate::source::gpu::devices::inventory::{Entity, GpuPresence};
 use crate::source::gpu::fields::entity_kind::EntityKind;
 use crate::source::gpu::metrics;
 use crate::source::snapshot::Snapshot;
 use crate::text::printable;
 
-const FAILED: u32 = 2;
-
+/// Only DCGM checks every subsystem, so the others' incidents are not served `by_subsystem`.
 pub fn publish(
     incidents: &[Incident],
+    by_subsystem: bool,
     entities: &[Entity],
     expires: Instant,
     snapshot: &mut Snapshot,
@@ -24,16 +24,11 @@ pub fn publish(
     let expires = Some(expires);
     let mut instances: Vec<Instance> = Vec::new();
     for (index, device) in entities.iter().enumerate() {
-        let systems = subsystems(device.kind);
+        let systems = if by_subsystem { subsystems(device.kind) } else { &[] };
         let is_lost = device.presence == GpuPresence::Lost;
         let is_checked = is_lost || device.is_readable();
-        let lost = is_lost.then(|| Incident {
-            entity: Some(index),
-            system: 0,
-            severity: FAILED,
-            code: 0,
-            message: "The GPU no longer answers the driver.".into(),
-        });
+        let lost = is_lost
+            .then(|| Incident::of_gpu(index, FAILURE, "The GPU no longer answers the driver."));
         let own = incidents.iter().chain(&lost).filter(|incident| match incident.entity {
             Some(entity) => entities[entity].device == index,
             None => device.kind == EntityKind::Gpu,

@@ -3,7 +3,6 @@
 mod events;
 pub mod field_values;
 pub mod health;
-mod kernel_log;
 pub mod labels;
 mod loads;
 pub mod processes;

@@ -13,7 +13,7 @@ use crate::ids::{free_id, stable_hash};
 use crate::metric::{Instance, MetricId};
 use crate::os::process::{Stat, parse_stat};
 use crate::os::sysroot::Sysroot;
-use crate::source::gpu::backend::{FieldReading, FieldSample, stamp_now};
+use crate::source::gpu::backend::{FieldReading, FieldSample};
 use crate::source::gpu::devices::inventory::{Entity, GPU_INSTANCE_LABEL};
 use crate::source::gpu::fields::id::DCGM_FI_DEV_FB_USED;
 use crate::source::gpu::fields::round::Round;
@@ -52,6 +52,8 @@ struct ProcessesOfGpu {
     /// Whether the driver has ever given a sample of a process. Only then does the lack of one mean
     /// that a process is idle, since some drivers take no samples at all.
     has_samples: bool,
+    /// The stamp of the newest such sample, which is of the GPU's clock, and when it was found.
+    newest_sample: Option<(u64, Instant)>,
     unattributed: Option<Duration>,
 }
 
@@ -84,8 +86,9 @@ impl GpuProcesses {
 
     /// Lists the processes of the GPUs that need it, and gives whether there were any such GPUs.
     ///
-    /// A round of loads lists them all. Between those rounds, a process that comes or goes shows as
-    /// a change in the used memory, from the last of the `values` to this round's `samples`.
+    /// A round of totals lists them all, and a round of loads those that are in use. Otherwise, a
+    /// process that comes or goes shows as a change in the used memory, from the last of the
+    /// `values` to this round's `samples`.
     pub fn list_where_due<'a>(
         &mut self,
         gpus: impl Iterator<Item = (usize, &'a Entity, &'a Device)>,
@@ -104,10 +107,11 @@ impl GpuProcesses {
                 (Some(FieldSample { reading: FieldReading::Value(used), .. }), Some(before)) => {
                     used.as_u64() != before.as_u64()
                 }
-                _ => has_jobs,
+                _ => has_jobs || round >= Round::Loads,
             };
             let is_unused = self.gpus.get(&gpu.instance.id).is_none_or(|own| own.by_pid.is_empty());
-            if round >= Round::Loads || may_have_changed || has_jobs && is_unused {
+            let least = if is_unused { Round::Totals } else { Round::Loads };
+            if round >= least || may_have_changed || has_jobs && is_unused {
                 self.list(gpu, device, sysroot);
                 has_listed = true;
             }
@@ -159,8 +163,7 @@ impl GpuProcesses {
         let samples = if own.present.is_empty() && span.busy.is_zero() {
             Some(Vec::new())
         } else {
-            let since = stamp_now().saturating_sub(span.from.elapsed().as_micros() as i64);
-            device.process_samples(since as u64).ok()
+            own.read_samples(device, span)
         };
         let loads = samples.iter().flatten().map(loads_of);
         let seen = std::array::from_fn(|load| loads.clone().any(|loads| loads[load] > 0));
@@ -206,13 +209,28 @@ impl GpuProcesses {
 }
 
 impl ProcessesOfGpu {
+    /// The driver's samples of a span. Without a ring, only earlier samples tell the GPU's clock.
+    fn read_samples(&mut self, device: &Device, span: &LoadSpan) -> Option<Vec<ProcessSample>> {
+        let by_samples = self
+            .newest_sample
+            .map(|(stamp, at)| stamp.saturating_add((span.from - at).as_micros() as u64));
+        let since = span.in_ring.map(|span| span.start_stamp()).or(by_samples);
+        let samples = device.process_samples(since.unwrap_or(0)).ok()?;
+        let newest = samples.iter().map(|sample| sample.timestamp).max();
+        // If a busy GPU has no later sample, its clock may have been set back.
+        if newest.is_some() || !span.busy.is_zero() {
+            self.newest_sample = newest.map(|stamp| (stamp, Instant::now()));
+        }
+        Some(samples)
+    }
+
     /// Gives a process that was alone its part of the span, and says how much that is.
     fn credit(&mut self, samples: &[ProcessSample], span: &LoadSpan) -> Option<Duration> {
         self.has_samples |= !samples.is_empty();
         let &pid = self.present.first().filter(|_| self.present.len() == 1)?;
         // The samples may name another process, which came and went or is in another PID namespace.
         let is_own = |sample| loads_of(sample).iter().all(|&load| load <= 100) && sample.pid == pid;
-        let is_idle = self.has_samples && (span.is_sampled || span.busy.is_zero());
+        let is_idle = self.has_samples && (span.in_ring.is_none() || span.busy.is_zero());
         if !samples.iter().all(is_own) || samples.is_empty() && !is_idle {
             return None;
         }
@@ -220,9 +238,8 @@ impl ProcessesOfGpu {
             let sum: f64 = samples.iter().map(|sample| f64::from(loads_of(sample)[load])).sum();
             sum / samples.len().max(1) as f64
         });
-        // The ring's busy time is preferred, since the process's samples are in whole percents.
-        let busy =
-            if span.is_sampled { span.length().mul_f64(loads[0] / 100.0) } else { span.busy };
+        // The process gets the GPU's own figure, so that the parts never exceed the whole.
+        let busy = if samples.is_empty() { Duration::ZERO } else { span.busy };
         if let Some(state) = self.by_pid.get_mut(&pid) {
             (state.loads, state.busy) = (Some(loads), state.busy + busy);
         }

@@ -18,6 +18,8 @@ const MOST_CLIENTS: usize = 64;
 const USUAL_PERIODS: [u64; 6] = [1, 2, 5, 10, 30, 60];
 /// A fetch may be early or late by a quarter of its period, up to this.
 const MOST_JITTER: Duration = Duration::from_millis(500);
+/// So many clients that pmcd gives the same number can be told apart by their turns.
+const MOST_TURNS: usize = 3;
 
 /// One client's fetches of one list of metrics, such as one of pmlogger's groups.
 struct FetchHistory {
@@ -26,6 +28,9 @@ struct FetchHistory {
     client: Option<i32>,
     first_metric: MetricId,
     last: Instant,
+    /// The latest times between fetches, the newest first.
+    gaps: Vec<Duration>,
+    /// The expected time until the next fetch.
     period: Option<Duration>,
     /// How old the last totals were that this connection was given. It is `None` if that fetch also
     /// had a time counter, with which the client can work out a true rate by itself.
@@ -39,6 +44,18 @@ struct ServedTotals {
 }
 
 impl FetchHistory {
+    /// Several scrapers behind one pmproxy look like one client, whose gaps repeat in a cycle.
+    fn note_gap(&mut self, gap: Duration) {
+        self.gaps.insert(0, gap);
+        self.gaps.truncate(2 * MOST_TURNS);
+        let repeats_after = |&turns: &usize| {
+            let mut pairs = self.gaps.iter().zip(&self.gaps[turns..]);
+            pairs.all(|(&new, &old)| new.abs_diff(old) <= (old / 4).min(MOST_JITTER))
+        };
+        let turns = (1..self.gaps.len().min(MOST_TURNS + 1)).find(repeats_after).unwrap_or(1);
+        self.period = Some(self.gaps[turns - 1]);
+    }
+
     /// When this client next needs a whole round, given that the last one began at `read`.
     fn round_due(&self, read: Instant, interval: Interval) -> Option<Instant> {
         let regular = self.period.into_iter().flat_map(|period| [period, 2 * period]);
@@ -111,12 +128,13 @@ impl DemandState {
         let gap = fetch.now - history.last;
         // Fetches that follow at once belong to the same sample.
         if gap >= interval.read_ahead() / 2 {
-            (history.last, history.period) = (fetch.now, Some(gap));
+            history.last = fetch.now;
+            history.note_gap(gap);
         }
         let Some(read) = all_read else { return false };
         let age = fetch.now - read;
         let withholds = (history.served)
-            .is_some_and(|served| served.age > age + interval.0.max(fetch.now - served.at));
+            .is_some_and(|served| served.age > age + interval.0.max((fetch.now - served.at) / 4));
         history.served = (!withholds).then_some(ServedTotals { at: fetch.now, age });
         let due = history.round_due(read, interval);
         self.wake_for(due);
@@ -132,6 +150,7 @@ impl DemandState {
                 client: fetch.client,
                 first_metric: id,
                 last: fetch.now,
+                gaps: Vec::new(),
                 period: None,
                 served: None,
             });
@@ -149,7 +168,7 @@ pub struct Demand(Mutex<DemandState>);
 impl Demand {
     /// Notes that a fetch includes a metric that is read on demand. Gives true if the fetch must go
     /// without totals, because the client's previous totals were so old that the rate between the
-    /// two would come out at least doubled.
+    /// two would come out more than a quarter too high.
     pub fn note_fetch(&self, id: MetricId, fetch: &Fetch) -> bool {
         let mut state = self.0.lock();
         if std::mem::replace(&mut state.serial, fetch.serial) != fetch.serial {
@@ -262,7 +281,8 @@ mod tests {
 
     #[test]
     fn totals_are_withheld_once_where_the_rate_would_be_far_too_high() {
-        for (gap, is_closed, expected) in [(1, false, true), (1, true, false), (60, false, false)] {
+        let cases = [(1, false, true), (1, true, false), (30, false, true), (60, false, false)];
+        for (gap, is_closed, expected) in cases {
             let start = Instant::now();
             let demand = read_at(start);
             let fetch = |second| {
@@ -297,6 +317,7 @@ mod tests {
             client: None,
             first_metric: metrics::ENABLED,
             last: start,
+            gaps: Vec::new(),
             period: Some(SECOND),
             served: None,
         };

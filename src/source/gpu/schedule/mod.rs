@@ -63,11 +63,10 @@ impl Schedule {
         let mut round = asked.max(wanted).max(drain).or(is_tick.then_some(Round::Gauges))?;
         if round >= Round::Loads {
             // Without a regular client a fetch may come at any time, so totals are kept fresher.
-            let limit =
-                if demand.has_regular_client(now) { self.interval.slow() } else { self.interval.0 };
+            let are_totals_old = now >= self.totals_read + self.interval.0;
             if now >= self.all_due {
                 round = Round::All;
-            } else if now >= self.totals_read + limit {
+            } else if are_totals_old && !demand.has_regular_client(now) {
                 round = round.max(Round::Totals);
             }
         }
@@ -127,6 +126,11 @@ mod tests {
     }
 
     fn simulate(client_periods_ms: &[u64]) -> Observed {
+        simulate_numbered(client_periods_ms, |client| client)
+    }
+
+    /// `number` gives pmcd's number for each client.
+    fn simulate_numbered(client_periods_ms: &[u64], number: fn(i32) -> i32) -> Observed {
         let (start, demand) = (Instant::now(), Demand::default());
         let mut schedule = Schedule::new(INTERVAL, start);
         schedule.ring_period = Duration::MAX;
@@ -147,7 +151,7 @@ mod tests {
             }
             for (client, period) in (0..).zip(client_periods_ms) {
                 if ms % period == (3330 + 7770 * client as u64) % period {
-                    let fetch = Fetch { now, ..Fetch::begin(Some(client)) };
+                    let fetch = Fetch { now, ..Fetch::begin(Some(number(client))) };
                     demand.note_fetch(MetricId::new(64, 156), &fetch);
                     observed.ages.push(now - all_read);
                 }
@@ -164,7 +168,7 @@ mod tests {
     fn a_logger_costs_one_whole_round_and_five_of_loads_a_minute() {
         let observed = simulate(&[60_000]);
         let counts = [Round::All, Round::Totals, Round::Loads].map(|least| count(&observed, least));
-        assert_eq!(counts, [10, 20, 50]);
+        assert_eq!(counts, [10, 10, 50]);
         assert!(observed.rounds.len() <= 650);
     }
 
@@ -177,6 +181,15 @@ mod tests {
             let oldest = observed.ages.iter().max().unwrap();
             assert!(*oldest <= INTERVAL.0, "{periods:?}: {oldest:?}");
             assert!(count(&observed, Round::All) <= 670, "{periods:?}");
+        }
+    }
+
+    #[test]
+    fn scrapers_that_pmcd_gives_one_number_are_each_read_ahead_of() {
+        for periods in [&[30_000; 2][..], &[30_000; 3]] {
+            let observed = simulate_numbered(periods, |_| 0);
+            assert!(observed.ages.iter().all(|age| *age <= INTERVAL.0), "{:?}", observed.ages);
+            assert_eq!(count(&observed, Round::All), observed.ages.len());
         }
     }
 

@@ -101,7 +101,7 @@ impl DcgmBackend {
             connection,
             selection: selection.clone(),
             interval: settings.interval,
-            checks_health: settings.health,
+            checks_health: settings.checks_health(),
             discovery: DcgmDiscovery::default(),
             plan: ReadPlan::default(),
             watch_set: WatchSet::default(),

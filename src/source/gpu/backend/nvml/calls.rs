@@ -4,6 +4,7 @@ use super::fabric::{self, FABRIC_FIELDS, PLATFORM_FIELDS};
 use crate::metric::Value;
 use crate::os::library::{Len, c_text};
 use crate::source::gpu::fields::DcgmField;
+use crate::source::gpu::fields::entity_kind::EntityKind;
 use crate::source::gpu::fields::id::*;
 use crate::source::nvml::constants::*;
 use crate::source::nvml::{Device, Error, Result, UNSUPPORTED, ffi, fill, text};
@@ -21,8 +22,10 @@ pub enum NvmlRoute {
     Gpm(u32),
     /// `eKSP`: the memory error counter of kind K, span S and place P.
     MemoryErrors([u32; 3]),
-    /// By a call of its own, or not at all.
+    /// Empty: by a call of its own.
     Call,
+    /// `-`: only DCGM has it.
+    Absent,
 }
 
 impl NvmlRoute {
@@ -32,9 +35,17 @@ impl NvmlRoute {
             ("f", Ok(id)) => Self::Field(id),
             ("g", Ok(id)) => Self::Gpm(id),
             ("e", Ok(code)) => Self::MemoryErrors([code / 100, code / 10 % 10, code % 10]),
+            ("-", _) => Self::Absent,
             _ => Self::Call,
         }
     }
+}
+
+/// Whether NVML can give a field at all, on a GPU that has it.
+pub fn has_field(field: &DcgmField) -> bool {
+    field.is_in_table()
+        && matches!(field.kinds[0], EntityKind::System | EntityKind::Gpu | EntityKind::Link)
+        && NvmlRoute::of(field) != NvmlRoute::Absent
 }
 
 pub fn raw_field(device: &Device, field: u32, scope: u32) -> Result<ffi::NvmlFieldValue> {
@@ -100,7 +111,7 @@ pub fn read(device: &Device, field: &DcgmField) -> Result<Value> {
             fill::<u64>(|count| device.api().memory_errors(device.handle, kind, span, place, count))
                 .map(Value::from)
         }
-        NvmlRoute::Field(_) | NvmlRoute::Gpm(_) => Err(UNSUPPORTED),
+        NvmlRoute::Field(_) | NvmlRoute::Gpm(_) | NvmlRoute::Absent => Err(UNSUPPORTED),
         NvmlRoute::Call if FABRIC_FIELDS.contains(&field.id) => fabric::fabric(device, field.id),
         NvmlRoute::Call if PLATFORM_FIELDS.contains(&field.id) => {
             fabric::platform(device, field.id)

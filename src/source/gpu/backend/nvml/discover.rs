@@ -91,7 +91,7 @@ impl NvmlDiscovery {
         let is_first = self.gpus.is_empty();
         for index in 0..nvml.device_count()? {
             let found = nvml.device(index).and_then(|device| match device.uuid() {
-                Err(error) if error.is_lost() => Err(error),
+                Err(error) if !error.is_unsupported() => Err(error),
                 uuid => Ok((device, uuid.ok())),
             });
             let next = self.gpus.len() as u32;

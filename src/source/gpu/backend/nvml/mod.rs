@@ -1,4 +1,4 @@
-//! Readings from NVML alone, for nodes without DCGM.
+//! Readings from NVML alone.
 
 mod batch;
 mod calls;
@@ -6,6 +6,7 @@ mod discover;
 mod events;
 mod fabric;
 mod gpm;
+mod health;
 mod numbering;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -13,23 +14,26 @@ use std::time::Instant;
 
 pub use batch::{DATA_LINK_ERRORS, DeviceBatch};
 use calls::{ALL_LINKS, NvmlRoute};
+pub use calls::{has_field, has_gpm};
 use discover::NvmlDiscovery;
 use events::XidEvents;
 use gpm::GpmSampler;
+use health::GpuHealth;
 pub use numbering::FieldNumbering;
 use rustc_hash::FxHashMap;
 
 use crate::metric::Value;
 use crate::source::Note;
 use crate::source::gpu::backend::{
-    Backend, BackendError, Costs, EnginePause, FieldReading, FieldSample, Profiling, Result, Xid,
+    Backend, BackendError, Costs, EnginePause, FieldReading, FieldSample, Incident, Profiling,
+    Result, Xid,
 };
-use crate::source::gpu::devices::inventory::{Entity, GpuInventory, readable};
+use crate::source::gpu::devices::inventory::{Entity, GpuInventory, LINK_DOWN, LINK_UP, readable};
 use crate::source::gpu::fields::entity_kind::EntityKind;
 use crate::source::gpu::fields::id::*;
 use crate::source::gpu::fields::round::Round;
 use crate::source::gpu::fields::{self, DcgmField, SampleRate};
-use crate::source::gpu::selection::Selection;
+use crate::source::gpu::selection::{GpuConfig, Selection};
 use crate::source::gpu::settings::{GPM_LEAST_GAP, Interval};
 use crate::source::nvml::constants::*;
 use crate::source::nvml::{self, Device, Nvml, UNSUPPORTED};
@@ -43,6 +47,9 @@ struct FieldReader {
     entity: usize,
     field: DcgmField,
     round: Round,
+    route: NvmlRoute,
+    /// A field that is not selected is read only for the health checks.
+    is_selected: bool,
     is_supported: bool,
     /// For link traffic, the last count and its stamp.
     last: Option<(u64, i64)>,
@@ -64,19 +71,22 @@ pub struct NvmlBackend {
     samplers: FxHashMap<usize, GpmSampler>,
     gpm_sampled: Instant,
     events: Option<XidEvents>,
+    /// By index in the inventory. `None` if health is not checked.
+    health: Option<BTreeMap<usize, GpuHealth>>,
     has_lost_gpu: bool,
     forbidden: BTreeSet<u16>,
 }
 
 impl NvmlBackend {
-    pub fn new(nvml: Nvml, selection: &Selection, interval: Interval) -> Self {
+    pub fn new(nvml: Nvml, config: &GpuConfig) -> Self {
+        let GpuConfig { settings, selection } = config;
         let version = nvml::text(|text, length| nvml.api().nvml_version(text, length));
-        let wants_xids = selection.fields.contains_key(&DCGM_FI_DEV_XID_ERROR);
+        let wants_xids = config.wants_xids();
         let events = wants_xids.then(|| XidEvents::new(&nvml)).flatten();
         Self {
             version: version.unwrap_or_default(),
             selection: selection.clone(),
-            interval,
+            interval: settings.interval,
             devices: NvmlDiscovery::default(),
             numbering: FieldNumbering::probe(&nvml),
             readers: Vec::new(),
@@ -85,6 +95,7 @@ impl NvmlBackend {
             samplers: FxHashMap::default(),
             gpm_sampled: Instant::now(),
             events,
+            health: settings.checks_health().then(BTreeMap::new),
             has_lost_gpu: false,
             forbidden: BTreeSet::new(),
             nvml,
@@ -118,7 +129,7 @@ impl NvmlBackend {
                 let field = reader.field;
                 let is_profiling = fields::is_profiling(field.id);
                 let stamp = clock(if is_profiling { self.gpm_sampled } else { Instant::now() });
-                let outcome = match NvmlRoute::of(&field) {
+                let outcome = match reader.route {
                     _ if !reader.is_supported => Err(UNSUPPORTED),
                     // The last XID's code is filled in where XIDs are counted.
                     _ if field.id == DCGM_FI_DEV_XID_ERROR => Ok(None),
@@ -134,6 +145,17 @@ impl NvmlBackend {
                     reader.is_supported = !error.is_unsupported();
                     self.has_lost_gpu |= error.is_lost();
                     self.forbidden.extend(error.is_forbidden().then_some(field.id));
+                }
+                if let (Some(health), Ok(Some(value))) = (&mut self.health, &outcome)
+                    && reader.round == Round::All
+                    && entity.kind == EntityKind::Gpu
+                    && health::FIELDS.contains(&field.id)
+                    && let Some(value) = value.as_u64()
+                {
+                    health.entry(index).or_default().note_value(field.id, value);
+                }
+                if !reader.is_selected {
+                    continue;
                 }
                 let reading = outcome.transpose().map_or(FieldReading::Missing, FieldReading::from);
                 samples.push(FieldSample { entity: index, field: field.id, stamp, reading });
@@ -207,7 +229,16 @@ impl Backend for NvmlBackend {
 
     fn discover(&mut self) -> Result<GpuInventory> {
         self.has_lost_gpu = false;
-        self.devices.discover(&self.nvml).map_err(|error| BackendError::Broken(error.to_string()))
+        let inventory = self.devices.discover(&self.nvml);
+        let inventory = inventory.map_err(|error| BackendError::Broken(error.to_string()))?;
+        if let Some(health) = &mut self.health {
+            for (gpu, _) in readable(&inventory.entities, EntityKind::Gpu) {
+                let [up, down] =
+                    [LINK_UP, LINK_DOWN].map(|state| inventory.count_links(gpu, state));
+                health.entry(gpu).or_default().note_links(up, down);
+            }
+        }
+        Ok(inventory)
     }
 
     fn needs_discovery(&mut self) -> Result<bool> {
@@ -224,10 +255,16 @@ impl Backend for NvmlBackend {
         {
             let fields =
                 self.selection.fields.values().filter(|field| field.is_read_from(entity.kind));
-            self.readers.extend(fields.map(|&field| FieldReader {
+            let is_selected = |id: &u16| self.selection.fields.contains_key(id);
+            let is_checked = self.health.is_some() && entity.kind == EntityKind::Gpu;
+            let for_health = health::FIELDS.into_iter().filter(|id| is_checked && !is_selected(id));
+            let fields = fields.copied().chain(for_health.map(DcgmField::with_id));
+            self.readers.extend(fields.map(|field| FieldReader {
                 entity: index,
                 field,
                 round: Round::of(&field),
+                route: NvmlRoute::of(&field),
+                is_selected: is_selected(&field.id),
                 is_supported: true,
                 last: None,
             }));
@@ -303,6 +340,9 @@ impl Backend for NvmlBackend {
         let is_slow_due = round == Round::All && Instant::now() >= self.slow_due;
         if is_slow_due {
             self.slow_due = Instant::now() + self.interval.slow();
+            // A GPU gains gauges when it leaves MIG mode, which changes no instance if it had none.
+            let gauges = self.readers.iter_mut().filter(|reader| reader.round == Round::Gauges);
+            gauges.for_each(|reader| reader.is_supported = true);
         }
         let has_gpm_sample = round >= Round::Loads && self.sample_gpm();
         let is_due = |reader: &FieldReader| match reader.round {
@@ -329,6 +369,17 @@ impl Backend for NvmlBackend {
         let names = Vec::from_iter(self.forbidden.iter().copied().map(fields::describe));
         let note = || Note::remark(format!("no permission to read {}", names.join(", ")));
         Vec::from_iter((!names.is_empty()).then(note))
+    }
+
+    fn note_xid(&mut self, gpu: usize, code: u64) {
+        if let Some(health) = &mut self.health {
+            health.entry(gpu).or_default().note_xid(code);
+        }
+    }
+
+    fn incidents(&mut self, _entities: &[Entity]) -> Result<Option<Vec<Incident>>> {
+        let by_gpu = self.health.as_ref().map(BTreeMap::iter);
+        Ok(by_gpu.map(|gpus| gpus.flat_map(|(&gpu, health)| health.incidents(gpu)).collect()))
     }
 
     fn xids(&mut self, entities: &[Entity], _since: i64) -> Result<Option<Vec<Xid>>> {

@@ -40,8 +40,8 @@ impl FieldNumbering {
     pub fn probe(nvml: &Nvml) -> Self {
         let version = nvml::text(|text, length| nvml.api().driver_version(text, length));
         Self::of_driver(&version.unwrap_or_default()).unwrap_or_else(|| {
-            let devices = (0..nvml.device_count().unwrap_or(0)).flat_map(|n| nvml.device(n));
-            let mut replies = devices.flat_map(|device| raw_field(&device, FIRST_SETTING, 0));
+            let mut replies =
+                nvml.devices().flat_map(|device| raw_field(&device, FIRST_SETTING, 0));
             let has_time = replies.any(|reply| {
                 reply.status == NVML_SUCCESS && reply.kind == NVML_VALUE_TYPE_UNSIGNED_LONG_LONG
             });

@@ -7,14 +7,13 @@ mod ring;
 
 use std::time::{Duration, Instant};
 
-use ring::LoadRing;
-
-use crate::source::gpu::fields::entity_kind::{EntityKind, MetricVariant};
+use ring::{LoadRing, RingCursor, RingSpan};
 use rustc_hash::FxHashMap;
 
 use crate::source::gpu::backend::local::LocalGpus;
 use crate::source::gpu::backend::{FieldReading, FieldSample};
 use crate::source::gpu::devices::inventory::{Entity, readable};
+use crate::source::gpu::fields::entity_kind::{EntityKind, MetricVariant};
 use crate::source::gpu::fields::{ByLoad, LOAD_FIELDS, SampleRate};
 use crate::source::gpu::metrics;
 use crate::source::gpu::settings::Interval;
@@ -34,7 +33,7 @@ const MEMORY: usize = 1;
 /// A ring is read again when this much of it has been replaced.
 const RING_SHARE: f64 = 0.88;
 /// How soon a ring that has failed is read again. It fails for a moment when the driver has just
-/// started, or the clock has stepped.
+/// started.
 const RETRY: Duration = Duration::from_millis(500);
 const MOST_RETRIES: u32 = 3;
 
@@ -44,7 +43,8 @@ pub struct LoadSpan {
     pub from: Instant,
     pub until: Instant,
     pub busy: Duration,
-    pub is_sampled: bool,
+    /// Where the span lies in the GPU's rings. `None` if its busy time is sampled.
+    pub in_ring: Option<RingSpan>,
 }
 
 impl LoadSpan {
@@ -114,13 +114,15 @@ impl Loads {
 
     /// Adds the time since the last round of loads to each GPU's totals, and gives how soon the
     /// rings have to be read again. `attribute` shares a span out among a GPU's processes, and
-    /// gives the loads that they had in it, if that is known.
+    /// gives the loads that they had in it, if that is known. No time is added for a GPU that
+    /// `is_silent`.
     pub fn integrate(
         &mut self,
         entities: &[Entity],
         local: &LocalGpus,
         interval: Interval,
         now: Instant,
+        is_silent: impl Fn(u32) -> bool,
         mut attribute: impl FnMut(u32, &Device, &LoadSpan) -> Option<ByLoad<bool>>,
     ) -> Duration {
         let longest_sampled = interval.loads() + interval.lifetime(SampleRate::Fast);
@@ -128,7 +130,9 @@ impl Loads {
         for (index, gpu) in readable(entities, EntityKind::Gpu) {
             let device = local.device(index);
             let totals = self.gpus.entry(gpu.instance.id).or_default();
-            if let Some(span) = totals.next_span(device, longest_sampled, now) {
+            if is_silent(gpu.instance.id) {
+                totals.interrupt();
+            } else if let Some(span) = totals.next_span(device, longest_sampled, now) {
                 let seen = device.and_then(|device| attribute(gpu.instance.id, device, &span));
                 totals.add(&span, device, seen);
                 if !span.busy.is_zero() {
@@ -140,7 +144,7 @@ impl Loads {
         ring_period
     }
 
-    /// Serves the time for which a GPU's loads have been measured, even if that is zero.
+    /// Serves the time for which a GPU has been measured, even if that is zero.
     pub fn publish_enabled(&mut self, gpu: u32, snapshot: &mut Snapshot) {
         let enabled = self.gpus.entry(gpu).or_default().enabled;
         snapshot.put(metrics::ENABLED, gpu, enabled.as_nanos() as u64, None);
@@ -155,6 +159,10 @@ impl Loads {
         snapshot: &mut Snapshot,
     ) {
         self.publish_enabled(gpu, snapshot);
+        match self.gpus[&gpu].ring_offset {
+            Some(seconds) => snapshot.put(metrics::RING_OFFSET, gpu, seconds, Some(expires)),
+            None => snapshot.remove(metrics::RING_OFFSET, gpu),
+        }
         for (field, busy) in LOAD_FIELDS.into_iter().zip(self.gpus[&gpu].busy) {
             if has_value(field) {
                 let metric = EntityKind::Gpu.metric(MetricVariant::Total, field);
@@ -168,6 +176,10 @@ impl Loads {
 #[derive(Default)]
 struct LoadTotals {
     counted_until: Option<Instant>,
+    cursor: RingCursor,
+    /// Whether the ring was empty in the last span, as that of an idle GB10 is.
+    was_ring_empty: bool,
+    ring_offset: Option<f64>,
     enabled: Duration,
     busy: ByLoad<Duration>,
     gauges: ByLoad<GaugeSamples>,
@@ -190,6 +202,16 @@ impl LoadTotals {
         }
     }
 
+    /// Leaves out the time since the last span, and the time until the next.
+    fn interrupt(&mut self) {
+        *self = Self {
+            enabled: self.enabled,
+            busy: self.busy,
+            lacks_ring: self.lacks_ring,
+            ..Self::default()
+        };
+    }
+
     /// Measures the time since the last span, for [`Self::add`]. Without a ring, a time that is
     /// longer than `longest_sampled` is left out, since the few samples say nothing about it.
     fn next_span(
@@ -198,9 +220,17 @@ impl LoadTotals {
         longest_sampled: Duration,
         now: Instant,
     ) -> Option<LoadSpan> {
-        match device.ok_or(UNSUPPORTED).and_then(|device| LoadRing::read(device, RINGS[KERNELS])) {
-            Ok(Some(ring)) => return Some(self.span_of_ring(&ring, now)),
-            Err(error) if error.is_lost() => return None,
+        let share = self.gauges[KERNELS].share();
+        // Some GPUs fill their rings only while they have work.
+        let is_idle = share.is_none_or(|share| share == 0.0);
+        let ring = device.ok_or(UNSUPPORTED).and_then(|gpu| LoadRing::read(gpu, RINGS[KERNELS]));
+        let is_empty = matches!(ring, Ok(None)) && is_idle;
+        match ring {
+            Ok(Some(ring)) if is_idle || !self.cursor.has_stopped(&ring, now) => {
+                return Some(self.span_of_ring(&ring, longest_sampled, now));
+            }
+            Ok(None) if is_idle => (self.failures, self.lacks_ring[KERNELS]) = (0, false),
+            Err(error) if error.is_lost() || error.needs_reset() => return None,
             Err(error) if error.is_unsupported() => {}
             _ if self.failures >= MOST_RETRIES => {}
             _ => {
@@ -208,24 +238,34 @@ impl LoadTotals {
                 return None;
             }
         }
-        (self.lag, self.ring_period) = (Duration::ZERO, None);
+        self.cursor.skip();
+        (self.lag, self.ring_period, self.ring_offset) = (Duration::ZERO, None, None);
+        self.was_ring_empty = is_empty;
         let from = self.counted_until.replace(now).filter(|&from| now - from <= longest_sampled);
-        let (from, share) = (from.unwrap_or(now), self.gauges[KERNELS].share());
+        let from = from.unwrap_or(now);
         // A GPU in MIG mode has no utilisation of either kind.
-        self.lacks_ring[KERNELS] |= share.is_some();
+        self.lacks_ring[KERNELS] |= share.is_some() && !is_empty;
         let busy = (now - from).mul_f64(share.unwrap_or(0.0));
-        Some(LoadSpan { from, until: now, busy, is_sampled: true })
+        Some(LoadSpan { from, until: now, busy, in_ring: None })
     }
 
     /// The span that the ring has newly covered. It ends a fixed time before `now`, and not with
     /// the ring's last window, so that its length is the time between the two rounds.
-    fn span_of_ring(&mut self, ring: &LoadRing, now: Instant) -> LoadSpan {
+    fn span_of_ring(&mut self, ring: &LoadRing, longest_idle: Duration, now: Instant) -> LoadSpan {
         (self.failures, self.lacks_ring[KERNELS], self.lag) = (0, false, ring.lag());
-        self.ring_period = Some((ring.end() - ring.start()).mul_f64(RING_SHARE).max(RETRY));
-        let until = (now - self.lag).min(ring.end());
-        let from = self.counted_until.unwrap_or(until).max(ring.start());
-        let until = *self.counted_until.insert(until.max(from));
-        LoadSpan { from, until, busy: ring.busy(from, until), is_sampled: false }
+        self.ring_period = Some(ring.length().mul_f64(RING_SHARE).max(RETRY));
+        self.ring_offset = Some(ring.offset());
+        let last = self.counted_until.unwrap_or(now - self.lag);
+        let until = *self.counted_until.insert(last.max(now - self.lag));
+        let (in_ring, covered) = self.cursor.advance(ring, until - last, now);
+        let was_idle = std::mem::take(&mut self.was_ring_empty) && until - last <= longest_idle;
+        let from = if was_idle { last } else { until - covered };
+        LoadSpan {
+            from,
+            until,
+            busy: ring.busy(&in_ring).min(until - from),
+            in_ring: Some(in_ring),
+        }
     }
 
     /// Adds a span to the totals of all four loads. Each further ring costs a call, so it is read
@@ -238,10 +278,8 @@ impl LoadTotals {
         seen_in_processes: Option<ByLoad<bool>>,
     ) {
         let shares = std::mem::take(&mut self.gauges).map(|gauge| gauge.share());
-        if shares[KERNELS].is_some() {
-            self.enabled += span.length();
-            self.busy[KERNELS] += span.busy;
-        }
+        self.enabled += span.length();
+        self.busy[KERNELS] += span.busy;
         for load in MEMORY..RINGS.len() {
             let Some(share) = shares[load] else { continue };
             let has_kernels = !span.busy.is_zero();
@@ -251,10 +289,10 @@ impl LoadTotals {
             if !may_have_worked {
                 continue;
             }
-            let ring = device.filter(|_| !span.is_sampled).map(|d| LoadRing::read(d, RINGS[load]));
+            let ring = span.in_ring.and(device).map(|gpu| LoadRing::read(gpu, RINGS[load]));
             self.lacks_ring[load] = matches!(ring, Some(Err(_)));
-            self.busy[load] += match ring {
-                Some(Ok(Some(ring))) => ring.busy(span.from, span.until),
+            self.busy[load] += match ring.zip(span.in_ring) {
+                Some((Ok(Some(ring)), in_ring)) => ring.busy(&in_ring).min(span.length()),
                 _ => span.length().mul_f64(share),
             };
         }

@@ -1,11 +1,11 @@
-//! XIDs from the kernel log. Before driver 570, that is the only place where XID 119 shows.
+//! XIDs from the kernel log. Many raise no event, and show nowhere else.
 
 use std::fs::File;
 use std::io::{BufRead, BufReader, ErrorKind, Seek, SeekFrom};
 use std::os::unix::fs::OpenOptionsExt;
 
 use crate::os::sysroot::Sysroot;
-use crate::source::gpu::backend::{FATAL_XIDS, Xid, stamp_now};
+use crate::source::gpu::backend::{Xid, stamp_now};
 use crate::source::gpu::devices::inventory::Entity;
 
 /// A round reads no more lines than this, so that a flood of messages cannot delay a hand-over.
@@ -25,9 +25,8 @@ impl KernelLog {
         Some(Self(BufReader::new(file)))
     }
 
-    /// The fatal XIDs in the new lines. Other XIDs are left to the backend, which reports each
-    /// once.
-    pub fn fatal_xids(&mut self, entities: &[Entity]) -> Vec<Xid> {
+    /// The XIDs in the new lines.
+    pub fn xids(&mut self, entities: &[Entity]) -> Vec<Xid> {
         let (mut xids, mut line) = (Vec::new(), Vec::new());
         for _ in 0..MOST_LINES_AT_ONCE {
             line.clear();
@@ -38,9 +37,7 @@ impl KernelLog {
                 Ok(_) => {}
             }
             let line = String::from_utf8_lossy(&line);
-            let Some((slot, code)) = parse(&line).filter(|xid| FATAL_XIDS.contains(&xid.1)) else {
-                continue;
-            };
+            let Some((slot, code)) = parse(&line) else { continue };
             let is_source = |gpu: &Entity| gpu.bus_id().is_some_and(|id| id.starts_with(slot));
             let found = |entity| Xid { entity, code, stamp: stamp_now(), is_inferred: false };
             xids.extend(entities.iter().position(is_source).map(found));
@@ -53,8 +50,9 @@ impl KernelLog {
 fn parse(line: &str) -> Option<(&str, u64)> {
     let (header, message) = line.split_once(';')?;
     header.split(',').next()?.parse().ok().filter(|&priority: &u32| priority < LEVELS)?;
-    let (slot, rest) = message.strip_prefix("NVRM: Xid (PCI:")?.split_once("): ")?;
-    Some((slot, rest.split(',').next()?.parse().ok()?))
+    let (place, rest) = message.strip_prefix("NVRM: Xid (PCI:")?.split_once("): ")?;
+    // In MIG mode the instance follows the address.
+    Some((place.split(' ').next()?, rest.split([',', ' ', '\n']).next()?.parse().ok()?))
 }
 
 #[cfg(test)]

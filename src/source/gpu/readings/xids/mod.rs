@@ -1,17 +1,19 @@
 //! Counts XID errors by GPU and code.
 
-use std::collections::{BTreeMap, BTreeSet};
+mod kernel_log;
+mod reports;
+
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
+use kernel_log::KernelLog;
+use reports::{XidReports, XidRoute};
 use rustc_hash::FxHashMap;
 
-use super::kernel_log::KernelLog;
 use crate::ids::free_id;
 use crate::metric::Instance;
 use crate::os::sysroot::Sysroot;
-use crate::source::gpu::backend::{
-    Backend, FATAL_XIDS, FieldReading, FieldSample, Result, Xid, stamp_now,
-};
+use crate::source::gpu::backend::{Backend, FieldReading, FieldSample, Result, Xid, stamp_now};
 use crate::source::gpu::devices::inventory::Entity;
 use crate::source::gpu::fields::entity_kind::EntityKind;
 use crate::source::gpu::fields::id::DCGM_FI_DEV_XID_ERROR;
@@ -19,7 +21,7 @@ use crate::source::gpu::metrics;
 use crate::source::gpu::settings::Interval;
 use crate::source::snapshot::Snapshot;
 
-/// The longest time between two reports of one fatal XID. DCGM takes one event a second from the
+/// The longest time between two reports of one XID. DCGM takes one event a second from the
 /// driver, for the whole node.
 const REPEAT_GAP: Duration = Duration::from_millis(2500);
 /// This allows for far more codes than the driver has, on far more GPUs than a node has.
@@ -28,7 +30,7 @@ const MAX_XID_INSTANCES: usize = 4096;
 /// What a round has found of XIDs.
 #[derive(Clone, Copy, PartialEq)]
 pub enum XidNews {
-    /// The backend has no way to learn of XIDs, and the kernel log had none.
+    /// Neither the backend nor the kernel log can tell of XIDs.
     Unknown,
     None,
     Some,
@@ -36,7 +38,7 @@ pub enum XidNews {
 
 /// Where one session finds its XIDs, besides its backend, and from when it counts them.
 pub struct XidReader {
-    kernel_log: Option<KernelLog>,
+    reads_log: bool,
     /// XIDs from before this moment have been counted, or are older than the agent.
     since: Instant,
     /// The same moment by the wall clock, as that clock stood when the session began.
@@ -45,9 +47,12 @@ pub struct XidReader {
 
 impl XidReader {
     /// Goes on from where `counts` ends. The kernel log is read if there is a `log_root`.
-    pub fn new(counts: &XidCounts, log_root: Option<&Sysroot>) -> Self {
+    pub fn new(counts: &mut XidCounts, log_root: Option<&Sysroot>) -> Self {
+        if counts.kernel_log.is_none() {
+            counts.kernel_log = log_root.and_then(KernelLog::open);
+        }
         Self {
-            kernel_log: log_root.and_then(KernelLog::open),
+            reads_log: log_root.is_some() && counts.kernel_log.is_some(),
             since: counts.last_read,
             since_stamp: stamp_of(counts.last_read),
         }
@@ -66,11 +71,21 @@ impl XidReader {
         // The wall clock may have stepped either way, so the earlier of the two stamps is taken.
         let reported = backend.xids(entities, stamp_of(self.since).min(self.since_stamp))?;
         let now = Instant::now();
-        let logged = self.kernel_log.as_mut().map(|log| log.fatal_xids(entities));
-        let mut xids = logged.unwrap_or_default();
-        xids.extend(reported.iter().flatten());
-        xids.sort_by_key(|xid| xid.is_inferred);
-        counts.count(&xids, entities, interval, now);
+        let log = counts.kernel_log.as_mut().filter(|_| self.reads_log);
+        let logged = log.map(|log| log.xids(entities)).unwrap_or_default();
+        let is_known = self.reads_log || reported.is_some();
+        let mut xids = Vec::from_iter(logged.into_iter().map(|xid| (xid, XidRoute::KernelLog)));
+        xids.extend(reported.into_iter().flatten().map(|xid| (xid, XidRoute::Backend)));
+        xids.sort_by_key(|(xid, _)| xid.is_inferred);
+        counts.last_read = now;
+        for (xid, route) in &xids {
+            let gpu = entities[xid.entity].device;
+            let repeats_end = now + interval.0 + REPEAT_GAP;
+            if counts.reports.is_new(entities[gpu].instance.id, xid, *route, now..repeats_end) {
+                counts.count(&entities[gpu], xid);
+                backend.note_xid(gpu, xid.code);
+            }
+        }
 
         for sample in samples.iter_mut().filter(|sample| sample.field == DCGM_FI_DEV_XID_ERROR) {
             let entity = &entities[sample.entity];
@@ -80,10 +95,10 @@ impl XidReader {
                 sample.reading = FieldReading::Value(code.into());
             }
         }
-        Ok(match reported {
+        Ok(match is_known {
             _ if !xids.is_empty() => XidNews::Some,
-            Some(_) => XidNews::None,
-            None => XidNews::Unknown,
+            true => XidNews::None,
+            false => XidNews::Unknown,
         })
     }
 }
@@ -103,10 +118,9 @@ pub struct XidCounts {
     /// The count for each pair of a GPU's instance id and a code.
     counts: BTreeMap<(u32, u64), XidCount>,
     last_codes: FxHashMap<u32, u64>,
-    /// The fatal XIDs that have been counted, and whose repeats may still be coming.
-    repeating: BTreeSet<(u32, u64)>,
-    /// After this moment, another report of a `repeating` XID is a new error.
-    repeats_end: Option<Instant>,
+    reports: XidReports,
+    /// This outlives sessions, since the XID that ends one is often followed by more.
+    kernel_log: Option<KernelLog>,
     /// When XIDs were last asked for. A new session counts those that came after.
     last_read: Instant,
 }
@@ -116,37 +130,23 @@ impl XidCounts {
         Self {
             counts: BTreeMap::new(),
             last_codes: FxHashMap::default(),
-            repeating: BTreeSet::new(),
-            repeats_end: None,
+            reports: XidReports::default(),
+            kernel_log: None,
             last_read: Instant::now(),
         }
     }
 
-    fn count(&mut self, xids: &[Xid], entities: &[Entity], interval: Interval, now: Instant) {
-        self.last_read = now;
-        if self.repeats_end.take_if(|end| now > *end).is_some() {
-            self.repeating.clear();
+    fn count(&mut self, gpu: &Entity, xid: &Xid) {
+        let key = (gpu.instance.id, xid.code);
+        self.last_codes.insert(gpu.instance.id, xid.code);
+        if !self.counts.contains_key(&key) && self.counts.len() < MAX_XID_INSTANCES {
+            let mut instance = gpu.part(&format!("xid{}", xid.code)).label("xid", xid.code);
+            let is_taken = |id| self.counts.values().any(|counted| counted.instance.id == id);
+            instance.id = free_id(instance.id, is_taken);
+            self.counts.insert(key, XidCount { instance, count: 0, stamp: 0 });
         }
-        for xid in xids {
-            let gpu = &entities[entities[xid.entity].device];
-            let key = (gpu.instance.id, xid.code);
-            if FATAL_XIDS.contains(&xid.code) {
-                self.repeats_end = Some(now + interval.0 + REPEAT_GAP);
-                let is_named = xid.is_inferred && self.repeating.iter().any(|old| old.0 == key.0);
-                if is_named || !self.repeating.insert(key) {
-                    continue;
-                }
-            }
-            self.last_codes.insert(gpu.instance.id, xid.code);
-            if !self.counts.contains_key(&key) && self.counts.len() < MAX_XID_INSTANCES {
-                let mut instance = gpu.part(&format!("xid{}", xid.code)).label("xid", xid.code);
-                let is_taken = |id| self.counts.values().any(|counted| counted.instance.id == id);
-                instance.id = free_id(instance.id, is_taken);
-                self.counts.insert(key, XidCount { instance, count: 0, stamp: 0 });
-            }
-            if let Some(counted) = self.counts.get_mut(&key) {
-                (counted.count, counted.stamp) = (counted.count + 1, xid.stamp);
-            }
+        if let Some(counted) = self.counts.get_mut(&key) {
+            (counted.count, counted.stamp) = (counted.count + 1, xid.stamp);
         }
     }
 
