@@ -26,13 +26,19 @@ DIRECT = {
     "power_mw": ("power.rail", "*", 1),
     "power_total_mw": ("power.total", "", 1),
     "temp_c": ("temperature", "*", 1),
+    "throttle.state": ("throttle.state", "*", 1),
     "fan.pwm": ("fan.pwm", "fan0", 1),
     "fan.rpm": ("fan.rpm", "fan0", 1),
     "overcurrent_events": ("power.overcurrent", "*", 1),
     "proc.gpu_mem_kib": ("proc.memory", "*", 1),
 }
 # A tree lists all of these, so one more is as wrong as one less.
-COMPLETE = {"power_mw": "power.rail", "temp_c": "temperature", "proc.gpu_mem_kib": "proc.memory"}
+COMPLETE = {
+    "power_mw": "power.rail",
+    "temp_c": "temperature",
+    "throttle.state": "throttle.state",
+    "proc.gpu_mem_kib": "proc.memory",
+}
 
 
 def mismatches(board: Path, served: Readings, devices: Mapping[str, str]) -> list[str]:

@@ -187,3 +187,21 @@ def test_bad_settings_are_refused_with_line_and_cause(pmcd, line, cause):
     done = pmcd.tool("check", "-c", pmcd.config, check=False)
     assert done.returncode != 0
     assert f"{pmcd.config}:2" in done.stderr and cause in done.stderr
+
+
+def test_throttled_time_is_unknown_unless_the_cooling_devices_tell(pmcd):
+    board = Board(pmcd, ORIN).start()
+    cpu, gpu = (f"/sys/class/thermal/cooling_device{number}/cur_state" for number in (0, 2))
+    board.let_pass(0.2)
+    assert board.value("throttle.time") == 0 < board.value("throttle.enabled")
+    board.write(cpu, "junk")
+    board.wait_for_value("throttle.time", "", None)
+    board.write(gpu, 3)
+    board.wait_for_value("throttle.state", "devfreq-17000000.gpu", 3)
+    before = board.fetch()
+    board.let_pass(0.2)
+    after = board.fetch()
+    throttled, enabled = (
+        after[n][""] - before[n][""] for n in ("throttle.time", "throttle.enabled")
+    )
+    assert throttled == pytest.approx(enabled, abs=2) and enabled > 0

@@ -3,20 +3,21 @@
 use serde_json::{Map, Value, json};
 
 use super::board::{self, Board, NOT_A_JETSON};
-use super::metrics::{ALARMS, DLAS, ENGINES, FANS, GPUS, RAILS, ZONES};
+use super::metrics::{ALARMS, DLAS, ENGINES, FANS, GPUS, RAILS, THROTTLES, ZONES};
 use super::read::{self, DriverFiles, DriverReader};
 use super::settings::{SWITCHED_OFF, Settings};
 use crate::metric::Indom;
 use crate::os::sysroot::Sysroot;
 use crate::source::CheckReport;
 
-const DOMAINS: [(Indom, &str); 7] = [
+const DOMAINS: [(Indom, &str); 8] = [
     (GPUS, "gpus"),
     (DLAS, "dlas"),
     (ENGINES, "engines"),
     (RAILS, "rails"),
     (ALARMS, "alarms"),
     (ZONES, "zones"),
+    (THROTTLES, "throttles"),
     (FANS, "fans"),
 ];
 

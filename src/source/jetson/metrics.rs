@@ -11,6 +11,7 @@ pub const FANS: Indom = Indom(21);
 pub const ALARMS: Indom = Indom(22);
 pub const PROCESSES: Indom = Indom(23);
 pub const THREADS: Indom = Indom(24);
+pub const THROTTLES: Indom = Indom(25);
 
 const RPM: Unit = Unit::other("rpm");
 
@@ -152,6 +153,17 @@ metrics! {
     FAN_RPM = (23, 2) "fan.rpm" [FANS] U32 Instant RPM,
     "Measured speed of a fan",
     "Revolutions per minute. No value where the tachometer is missing or switched off.";
+    THROTTLE_STATE = (23, 3) "throttle.state" [THROTTLES] U32 Instant Unit::NONE,
+    "How far a cooling device has lowered its clocks",
+    "0 while it does not throttle, and otherwise the kernel's number of steps. Only the cooling \
+     devices that lower a clock are listed, so fans and alerts are not.";
+    THROTTLE_TIME = (23, 4) "throttle.time" U64 Counter Unit::MICROSECONDS,
+    "Time for which heat lowered some clock of the board",
+    "Summed from samples of throttle.state. It moves once per sample, in step with \
+     throttle.enabled. Throttling for over-current is in power.overcurrent instead.";
+    THROTTLE_ENABLED = (23, 5) "throttle.enabled" U64 Counter Unit::MICROSECONDS,
+    "Time that throttle.time covers",
+    "Does not advance while it is unknown whether the board throttles. Divide throttle.time by it.";
 
     PROC_MEMORY = (24, 0) "proc.memory" [PROCESSES] U64 Instant Unit::KIB,
     "GPU memory that a process holds",

@@ -13,12 +13,14 @@ mod rails;
 mod runtime_pm;
 mod scan;
 mod thermal;
+mod throttle;
 
 pub use gpu::{IntegratedGpu, LoadSample};
 pub use identity::{NOT_A_JETSON, is_jetson};
+pub use rails::INPUT_RAILS;
 pub use runtime_pm::{Power, RuntimePm};
 
-use super::metrics::{ALARMS, DLAS, ENGINES, FANS, GPUS, RAILS, ZONES};
+use super::metrics::{ALARMS, DLAS, ENGINES, FANS, GPUS, RAILS, THROTTLES, ZONES};
 use super::pass::BoardPass;
 use super::read::{DriverFile, DriverFiles, DriverReader, ReadFault};
 use super::settings::Settings;
@@ -35,6 +37,7 @@ pub struct Board {
     emc: emc::Emc,
     rails: rails::Rails,
     zones: Vec<thermal::ThermalZone>,
+    throttles: throttle::Throttles,
     fans: Vec<fans::Fan>,
     mode: mode::PowerMode,
     pub instances: Vec<(Indom, Vec<Instance>)>,
@@ -66,9 +69,11 @@ impl Board {
             emc: emc::Emc::find(scan),
             rails: rails::Rails::find(scan, &hwmon, &settings.total_rails),
             zones: thermal::find(scan),
+            throttles: throttle::Throttles::find(scan),
             fans: fans::find(scan, &hwmon),
             mode: mode::PowerMode::find(scan),
-            instances: scan.take_instances(&[GPUS, DLAS, ENGINES, RAILS, ALARMS, ZONES, FANS]),
+            instances: scan
+                .take_instances(&[GPUS, DLAS, ENGINES, RAILS, ALARMS, ZONES, THROTTLES, FANS]),
             files: std::mem::take(&mut scan.found),
             faults: std::mem::take(&mut reader.faults),
         };
@@ -86,6 +91,7 @@ impl Board {
         self.emc.sample(pass);
         self.rails.sample(pass);
         self.zones.iter().for_each(|zone| zone.sample(pass));
+        self.throttles.sample(pass);
         self.fans.iter().for_each(|fan| fan.sample(pass));
         self.mode.sample(pass);
         gpu

@@ -12,13 +12,16 @@ use crate::source::jetson::read::{DriverFile, ReadFault};
 const PURPOSE: &str = "power rails";
 const IIO_DRIVER: &str = "/sys/bus/i2c/drivers/ina3221x";
 
+/// The rails that feed a whole module, on those boards that monitor one.
+pub const INPUT_RAILS: [&str; 3] = ["POM_5V_IN", "VDD_IN", "VIN"];
+
 /// The sets of rails that add up to a module's total. A board's total is the first set that it has
 /// in full. Summing whatever is there would count a rail with the one that feeds it, or pass off a
 /// part as the whole when a monitor is missing.
 const TOTALS: [&[&str]; 5] = [
-    &["POM_5V_IN"],
-    &["VDD_IN"],
-    &["VIN"],
+    &[INPUT_RAILS[0]],
+    &[INPUT_RAILS[1]],
+    &[INPUT_RAILS[2]],
     // AGX Xavier.
     &["GPU", "CPU", "SOC", "CV", "VDDRQ", "SYS5V"],
     // AGX Orin, whose VDDQ_VDD2_1V8AO is fed by VIN_SYS_5V0.
