@@ -52,6 +52,23 @@ def descriptors() -> dict[str, Descriptor]:
     return table
 
 
+# Those of PCP's linux agent that a report reads, as `pminfo -d` gives them.
+MILLISECONDS, KIB, BYTES, LINUX_DOMAIN = 0x01002000, 0x10010000, 0x10000000, 60 << 22
+LINUX = {
+    "kernel.percpu.cpu.idle": Descriptor(LINUX_DOMAIN | 3, "U64", 1, MILLISECONDS, LINUX_DOMAIN),
+    "kernel.percpu.cpu.wait.total": Descriptor(
+        LINUX_DOMAIN | 30, "U64", 1, MILLISECONDS, LINUX_DOMAIN
+    ),
+    "mem.physmem": Descriptor(LINUX_DOMAIN | 1024, "U64", 4, KIB, NO_INDOM),
+    "mem.util.available": Descriptor(LINUX_DOMAIN | 1024 + 58, "U64", 3, KIB, NO_INDOM),
+    "swap.used": Descriptor(LINUX_DOMAIN | 1024 + 7, "U64", 3, BYTES, NO_INDOM),
+}
+
+
+def descriptor(name: str) -> Descriptor:
+    return LINUX.get(name) or descriptors()[name]
+
+
 def framed(payload: bytes) -> bytes:
     length = struct.pack(">I", len(payload) + 8)
     return length + payload + length
@@ -83,7 +100,7 @@ class ArchiveWriter:
         meta_offset, present = len(self.meta), dict[int, set[Instance]]()
         for name, values in sample.items():
             self._describe(name)
-            present.setdefault(descriptors()[name].indom, set()).update(values)
+            present.setdefault(descriptor(name).indom, set()).update(values)
         for indom, instances in present.items():
             # As with pmlogger, a domain that has emptied keeps its last instances.
             if indom != NO_INDOM and instances and instances != self.indoms.get(indom):
@@ -122,7 +139,7 @@ class ArchiveWriter:
     def _describe(self, name: str) -> None:
         if name not in self.described:
             self.described.add(name)
-            it, whole = descriptors()[name], f"hwperf.{name}".encode()
+            it, whole = descriptor(name), (name if name in LINUX else f"hwperf.{name}").encode()
             kind = golden.TYPES.index(it.kind)
             fields = TYPE_DESC, it.pmid, kind, it.indom, it.semantics, it.units, 1, len(whole)
             self.meta += framed(struct.pack(">8I", *fields) + whole)
@@ -153,7 +170,7 @@ def record(sample: Sample) -> bytes:
     # An offset counts words from the start of the PDU that the record once was.
     first_block = 24 + sum(12 + 8 * len(values) if values else 8 for values in sample.values())
     for name, values in sample.items():
-        it = descriptors()[name]
+        it = descriptor(name)
         kind, in_place = golden.TYPES.index(it.kind), it.kind in ("32", "U32")
         sets += struct.pack(">II", it.pmid, len(values))
         sets += struct.pack(">I", not in_place) if values else b""

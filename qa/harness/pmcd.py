@@ -76,6 +76,15 @@ class Pmcd:
             raise TimeoutError(f"{error}\n{self.log('pmcd')}\n{self.log()}") from None
         return self
 
+    def add_linux_agent(self) -> None:
+        """Before `start`: serves PCP's own kernel, mem and swap metrics too."""
+        names = Path("/var/lib/pcp/pmns/root_linux").read_text()
+        subtrees = re.findall(r"(?ms)^(?:kernel|mem|swap)\b\S* \{.*?^\}\n", names)
+        (self.dir / "extra.names").write_text("".join(subtrees))
+        (self.dir / "extra.pmns").write_text("kernel\nmem\nswap\n")
+        library = "/var/lib/pcp/pmdas/linux/pmda_linux.so"
+        (self.dir / "extra.conf").write_text(f"linux 60 dso linux_init {library}\n")
+
     def halt(self) -> None:
         """Ends pmcd and the agent, and keeps the files for another `start`."""
         if self.process:

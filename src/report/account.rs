@@ -81,10 +81,29 @@ pub enum Quantity {
     EngineBusy,
     /// Of a process on a Jetson's GPU.
     ResidentTime,
+    /// These three are the levels behind `GpuBusy`, `EngineBusy` and `BoardEnergy`. A robot logs
+    /// them more often than those counters.
+    GpuLoad,
+    EngineLoad,
+    BoardPower,
+    /// Of a rail.
+    Voltage,
+    /// The time for which heat lowered some clock of a Jetson.
+    BoardThrottle,
+    /// Of a cooling device, in its own steps.
+    ThrottleState,
+    FanSpeed,
+
+    /// These three are of the whole machine, from PCP's own metrics. The base of the first is
+    /// summed over the CPUs, and the second is what is not available to programs.
+    HostCpuTime,
+    HostMemory,
+    HostSwap,
 
     KernelTime,
     CopyTime,
     Kernels,
+    LongestKernel,
     LostRecords,
 
     /// These three become a [`Caveat`](super::run::Caveat), and are in no run's account.

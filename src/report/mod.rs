@@ -5,6 +5,7 @@
 //! text, JSON, CSV or a page. None of these knows the one after it.
 
 mod account;
+mod board;
 pub mod judge;
 pub mod rank;
 pub mod read;

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 
 use super::account::{Account, Quantity};
+use super::board::BoardRecord;
 use super::series::TimeSpan;
 use super::words::natural_key;
 
@@ -128,6 +129,10 @@ pub enum PartKind {
     Engine,
     Rail,
     Zone,
+    /// A cooling device that lowers a clock.
+    Throttle,
+    /// A hardware thread.
+    Cpu,
     /// Named `PID.N THREAD`.
     CudaThread,
     /// Named `PID COMMAND`, as are the two below.
@@ -204,6 +209,10 @@ pub struct NodeRun {
     pub events: BTreeSet<String>,
     pub account: Account,
     pub parts: Vec<NodePart>,
+    /// Only of all that a node did, and only if it is a Jetson.
+    pub board: Option<Box<BoardRecord>>,
+    /// All the node's memory, where its `HostMemory` is known.
+    pub host_memory: Option<f64>,
 }
 
 impl NodeRun {

@@ -5,6 +5,10 @@
 
 use serde::{Deserialize, Serialize};
 
+/// About one for each pixel of a chart. A series with so many also keeps the least and the most that
+/// was read in each, so that a sag of a second still shows in a flight of hours.
+pub const FINE_BINS: usize = 512;
+
 /// Seconds since 1970.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct TimeSpan {
@@ -112,27 +116,49 @@ impl TimeGrid {
         self.bin(0).join(self.bin(self.bins - 1))
     }
 
+    /// The bins that a time overlaps, each with its share of that time.
+    fn overlaps(self, during: TimeSpan) -> impl Iterator<Item = (usize, f32)> {
+        let first = ((during.start - self.bin(0).start) / self.bin(0).seconds()) as usize;
+        (first..self.bins).map_while(move |index| {
+            let overlap = self.bin(index).within(during).seconds();
+            (overlap > 0.0).then(|| (index, (overlap / during.seconds()) as f32))
+        })
+    }
+
     /// Shares a reading among the bins that it overlaps.
     fn spread(self, bins: &mut [TimeBin], during: TimeSpan, reading: TimeBin) {
-        let width = self.bin(0).seconds();
-        let first = ((during.start - self.bin(0).start) / width) as usize;
-        for (index, bin) in bins.iter_mut().enumerate().skip(first) {
-            let TimeSpan { start, end } = self.bin(index);
-            let overlap = end.min(during.end) - start.max(during.start);
-            if overlap <= 0.0 {
-                break;
-            }
-            let share = (overlap / during.seconds()) as f32;
+        let width = self.bin(0).seconds() as f32;
+        for (index, share) in self.overlaps(during) {
+            let bin = &mut bins[index];
             *bin = bin.then(<[f32; 3]>::from(reading).map(|part| part * share).into());
-            bin.seconds = bin.seconds.min(width as f32);
+            bin.seconds = bin.seconds.min(width);
         }
     }
+
+    fn widen(self, bins: &mut [Extremes], during: TimeSpan, extremes: Extremes) {
+        let Some([least, most]) = extremes else { return };
+        for (index, _) in self.overlaps(during) {
+            let [low, high] = bins[index].unwrap_or([least, most]);
+            bins[index] = Some([low.min(least), high.max(most)]);
+        }
+    }
+}
+
+/// The least and the most rate of the readings in a bin, if it has any.
+pub type Extremes = Option<[f32; 2]>;
+
+fn extremes_of(reading: TimeBin) -> Extremes {
+    reading.rate().map(|rate| [rate as f32; 2])
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct TimeSeries {
     readings: Readings,
     most_bins: usize,
+    /// How many readings went into it.
+    count: u32,
+    /// Of each bin. Empty unless it may have [`FINE_BINS`].
+    extremes: Vec<Extremes>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -144,21 +170,35 @@ enum Readings {
 
 impl TimeSeries {
     pub fn new(during: TimeSpan, reading: TimeBin, most_bins: usize) -> Self {
-        Self { readings: Readings::One(during, reading), most_bins }
+        Self { readings: Readings::One(during, reading), most_bins, count: 1, extremes: Vec::new() }
+    }
+
+    pub fn reading_count(&self) -> u32 {
+        self.count
     }
 
     pub fn add(&mut self, during: TimeSpan, reading: TimeBin) {
+        self.count += 1;
+        self.place(during, reading, extremes_of(reading));
+    }
+
+    fn place(&mut self, during: TimeSpan, reading: TimeBin, extremes: Extremes) {
         let span = match &self.readings {
             Readings::One(span, _) => *span,
             Readings::Binned(grid, _) => grid.span(),
         };
         let grid = TimeGrid::over(span.join(during), self.most_bins);
-        let mut bins = match &mut self.readings {
-            Readings::Binned(old, bins)
-                if (old.exponent, old.first) == (grid.exponent, grid.first) =>
-            {
-                std::mem::take(bins)
+        let is_in_place = matches!(self.readings,
+            Readings::Binned(old, _) if (old.exponent, old.first) == (grid.exponent, grid.first));
+        if self.most_bins >= FINE_BINS {
+            if !is_in_place {
+                self.extremes = self.extremes_on(grid);
             }
+            self.extremes.resize(grid.bins, None);
+            grid.widen(&mut self.extremes, during, extremes);
+        }
+        let mut bins = match &mut self.readings {
+            Readings::Binned(_, bins) if is_in_place => std::mem::take(bins),
             _ => self.on(grid),
         };
         bins.resize(grid.bins, TimeBin::default());
@@ -166,26 +206,38 @@ impl TimeSeries {
         self.readings = Readings::Binned(grid, bins);
     }
 
-    fn for_each(&self, mut take: impl FnMut(TimeSpan, TimeBin)) {
+    fn for_each(&self, mut take: impl FnMut(TimeSpan, TimeBin, Extremes)) {
         match &self.readings {
-            Readings::One(during, reading) => take(*during, *reading),
+            Readings::One(during, reading) => take(*during, *reading, extremes_of(*reading)),
             Readings::Binned(grid, bins) => {
-                bins.iter().enumerate().for_each(|(index, &bin)| take(grid.bin(index), bin));
+                for (index, &bin) in bins.iter().enumerate() {
+                    let kept = self.extremes.get(index).copied();
+                    take(grid.bin(index), bin, kept.unwrap_or_else(|| extremes_of(bin)));
+                }
             }
         }
     }
 
     pub fn merge(&mut self, other: &Self) {
-        other.for_each(|during, reading| self.add(during, reading));
+        self.count += other.count;
+        other.for_each(|during, reading, extremes| self.place(during, reading, extremes));
     }
 
     pub fn on(&self, grid: TimeGrid) -> Vec<TimeBin> {
         let mut bins = vec![TimeBin::default(); grid.bins];
-        self.for_each(|during, reading| grid.spread(&mut bins, during, reading));
+        self.for_each(|during, reading, _| grid.spread(&mut bins, during, reading));
+        bins
+    }
+
+    /// Of the readings if it has kept theirs, and otherwise of its own bins.
+    pub fn extremes_on(&self, grid: TimeGrid) -> Vec<Extremes> {
+        let mut bins = vec![None; grid.bins];
+        self.for_each(|during, _, extremes| grid.widen(&mut bins, during, extremes));
         bins
     }
 
     pub(super) fn scale_base(&mut self, factor: f32) {
+        self.extremes.iter_mut().flatten().flatten().for_each(|rate| *rate /= factor);
         match &mut self.readings {
             Readings::One(_, reading) => reading.base *= factor,
             Readings::Binned(_, bins) => bins.iter_mut().for_each(|bin| bin.base *= factor),
@@ -210,6 +262,17 @@ mod tests {
         let bins = series.on(TimeGrid::over(TimeSpan { start: 0.0, end: 32.0 }, 4));
         let rates: Vec<_> = bins.iter().map(|bin| bin.rate()).collect();
         assert_eq!(rates, [Some(2.0), None, None, Some(1.0)]);
+    }
+
+    #[test]
+    fn a_fine_series_keeps_a_dip_of_a_second_in_a_day() {
+        let second = |n: u32| TimeSpan { start: n.into(), end: f64::from(n + 1) };
+        let mut series = TimeSeries::new(second(0), reading(12.0, 1.0), FINE_BINS);
+        for n in 1..86_400 {
+            series.add(second(n), reading(if n == 100 { 8.0 } else { 12.0 }, 1.0));
+        }
+        let bins = series.extremes_on(TimeGrid::over(second(0).join(second(86_399)), FINE_BINS));
+        assert_eq!(bins[..2], [Some([8.0, 12.0]), Some([12.0, 12.0])]);
     }
 
     proptest! {

@@ -31,6 +31,8 @@ pub struct Settings {
     pub gpu_imbalance: Percent,
     pub idle_stretch: Percent,
     pub gpu_throttled: Percent,
+    pub thermal_throttled: Percent,
+    pub supply_sag: Percent,
     /// What a GPU is worth when waste is sorted.
     pub cores_per_gpu: u32,
     /// The site's own words, in place of ours.
@@ -57,6 +59,8 @@ impl Default for Settings {
             gpu_imbalance: Percent(25.0),
             idle_stretch: Percent(15.0),
             gpu_throttled: Percent(5.0),
+            thermal_throttled: Percent(0.0),
+            supply_sag: Percent(10.0),
             cores_per_gpu: 16,
             remedies: BTreeMap::new(),
         }
@@ -110,6 +114,8 @@ pub enum FindingCode {
     GpuEcc,
     GpuThrottled,
     Overcurrent,
+    ThermalThrottled,
+    SupplySag,
 }
 
 impl FindingCode {

@@ -6,14 +6,21 @@ import re
 import signal
 import subprocess
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
+from pytest import approx
 
 from harness import REPO, compile_c, cuda, wait_for
 from harness.downloads import Unavailable
 from harness.jetson import Board
 
 EXAMPLES = REPO / "examples/robot"
+
+
+def robot(pmcd):
+    pmcd.add_linux_agent()
+    return Board(pmcd, "orin-nx-r36").start()
 
 
 @contextmanager
@@ -44,7 +51,7 @@ def test_the_c_example_prints_the_loads_that_are_known(pmcd, name, lines):
 
 
 def test_recording_stays_within_its_limit_and_spares_other_files(pmcd):
-    Board(pmcd, "orin-nx-r36").start()
+    robot(pmcd)
     flight = pmcd.dir / "flight"
     flight.mkdir()
     (flight / "0-notes.txt").write_text("mine")
@@ -59,7 +66,7 @@ def test_recording_stays_within_its_limit_and_spares_other_files(pmcd):
 
 
 def test_a_power_cut_loses_only_the_last_record(pmcd):
-    Board(pmcd, "orin-nx-r36").start()
+    robot(pmcd)
     first, second = (pmcd.dir / f"flight/hwperf-0000000{number}.0" for number in (1, 2))
 
     def loads(archive):
@@ -86,7 +93,7 @@ def test_a_flights_report_has_the_board_and_each_thread(pmcd):
         cuda.toolkit(cuda.RECORDED_RELEASE)
     except Unavailable as error:
         pytest.skip(f"needs NVIDIA's headers, from PyPI: {error}")
-    Board(pmcd, "orin-nx-r36").start()
+    robot(pmcd)
     flight, run = pmcd.dir / "flight", cuda.RecordedRun.load("cb,graph")
     archive = flight / "hwperf-00000001"
     with recording(pmcd, 200_000):
@@ -97,7 +104,42 @@ def test_a_flights_report_has_the_board_and_each_thread(pmcd):
         cuda.wait_until_logged(pmcd, archive, "hwperf.cuda.proc.running", "value 0", times=3)
     [node] = json.loads(pmcd.tool("report", "-a", flight, "--json").stdout)["nodes"]
     seconds = {thread["name"]: thread["kernel_seconds"] for thread in node["threads"]}
-    assert {name: seconds[name] for name in run.true_seconds} == pytest.approx(
-        run.true_seconds, rel=0.01
-    )
+    assert {name: seconds[name] for name in run.true_seconds} == approx(run.true_seconds, rel=0.01)
     assert node["rails"] and node["zones"]
+    assert all(0 < it["longest_kernel_seconds"] <= it["kernel_seconds"] for it in node["threads"])
+
+
+def test_the_recorder_catches_heat_and_a_sag_and_a_healthy_flight_has_neither(pmcd):
+    board, flight = robot(pmcd), pmcd.dir / "flight"
+    supply = "/sys/class/hwmon/hwmon1/in1_input"
+    gpu_throttle = "/sys/class/thermal/cooling_device2/cur_state"
+
+    def report_when(is_ready):
+        def ready():
+            result = pmcd.tool("report", "-a", flight, "--json", check=False)
+            report = result.returncode == 0 and json.loads(result.stdout)
+            return report and is_ready(report["nodes"][0]) and report
+
+        return wait_for(ready, "the records")
+
+    with recording(pmcd, 200_000):
+        healthy = report_when(lambda node: node["end"] - node["start"] > 1)
+        board.write(gpu_throttle, 4)
+        board.write(supply, 4100)
+        report_when(
+            lambda node: (
+                node["board"]["throttled_seconds"] and node["board"]["supply_least_volts"] < 5
+            )
+        )
+    (node,) = healthy["nodes"]
+    assert healthy["findings"] == [] and node["board"]["throttled_seconds"] == 0
+    assert [mode["name"] for mode in node["board"]["power_modes"]] == ["40W"]
+    assert node["board"]["peak_watts"] == approx(16.211712)
+    kib = int(re.search(r"MemTotal: +(\d+)", Path("/proc/meminfo").read_text())[1])
+    assert 0 < node["host"]["memory_peak_bytes"] < node["host"]["memory_bytes"] == kib * 1024
+    assert 0 < node["host"]["cpu_percent"] <= 100 and node["host"]["swap_peak_bytes"] >= 0
+
+    found = json.loads(pmcd.tool("report", "-a", flight, "--json").stdout)["findings"]
+    heat, sag = found
+    assert heat["code"] == "thermal_throttled" and ": devfreq-17000000.gpu." in heat["text"]
+    assert sag["code"] == "supply_sag" and "from 5.02 V to 4.10 V" in sag["text"]

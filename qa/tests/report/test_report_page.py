@@ -64,7 +64,7 @@ def luminance(colour):
     [
         (1200, "light", "screen"),
         (1200, "dark", "screen"),
-        (400, "light", "screen"),
+        (390, "light", "screen"),
         (720, "dark", "print"),
     ],
 )
@@ -90,7 +90,7 @@ def test_each_chart_has_axes_with_units_and_a_heat_map(browser, page):
     expected = {
         "CPU load": "%",
         "Arithmetic": "GFLOP/s",
-        "Memory in use": "GiB",
+        "Memory with page cache": "GiB",
         "Power of a GPU": "W",
     }
     for title, unit in expected.items():

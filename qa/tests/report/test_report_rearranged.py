@@ -193,7 +193,8 @@ def test_flights_of_a_robot_with_no_clock_are_separate_recordings(
     flight("first", 30, 10)
     flight("second", 30 + later, watts)
     run("pmlogextract", tmp_path / "first", tmp_path / "copy")
-    nodes = report_json("-a", tmp_path)["nodes"]
+    assert len(report_json("-a", tmp_path)["recordings"]) == 2
+    nodes = report_json("-a", tmp_path, "--recording", "all")["nodes"]
     assert [node["name"] for node in nodes] == ["robot", "robot#2"]
     assert [node["totals"]["board_energy_joules"] for node in nodes] == approx([6000, 600 * watts])
 

@@ -3,6 +3,7 @@
 mod arguments;
 mod inputs;
 mod job;
+mod recording;
 mod save;
 mod when;
 
@@ -15,16 +16,14 @@ use super::options::ConfigOption;
 use super::output::file::OutputKind;
 use super::output::{CommandResult, print_error, print_lines};
 use crate::os::pcp_env;
-use crate::report::judge::Assessment;
 use crate::report::read::{Query, Subject};
 use crate::report::run::Ending;
-use crate::report::show::{
-    Figures, Gaps, Report, ReportContent, Single, csv, json, page, terminal,
-};
+use crate::report::show::{Gaps, Report, ReportContent, Single, csv, json, page, terminal};
 use crate::report::{Settings, TimeSpan};
 pub use arguments::flag_each_archive;
 use inputs::{Inputs, JobFilter};
 use job::JobRequest;
+use recording::RecordingChoice;
 
 const DEFAULT_TOP: usize = 20;
 /// Of the text, in columns. The least is also that of a pipe.
@@ -42,8 +41,8 @@ const PAGE: OutputKind = OutputKind {
 /// Report from the archives what a job did and what it wasted
 ///
 /// With JOB, reports that job. With --since, --user or --array, ranks the jobs by the core-hours
-/// and GPU-hours that their findings waste. Otherwise reports all that the archives hold, such as a
-/// robot's flight. Any user who can read the archives may run it.
+/// and GPU-hours that their findings waste. Otherwise reports all that the nodes did, or a robot's
+/// last recording. Any user who can read the archives may run it.
 ///
 /// A job counts in the period in which it ended, and always as a whole, so periods add up.
 ///
@@ -110,6 +109,10 @@ pub struct Options {
     #[arg(long, conflicts_with_all = ["one_job", "user", "cluster", "array", "csv"])]
     whole: bool,
 
+    /// Which of a robot's recordings, from 1, or all for their sum [default: the last]
+    #[arg(long, value_name = "N", conflicts_with_all = ["one_job", "user", "cluster", "array", "csv"])]
+    recording: Option<RecordingChoice>,
+
     /// Print JSON, in base units and with null for what was not measured
     #[arg(long)]
     json: bool,
@@ -124,7 +127,7 @@ pub struct Options {
 
     /// Save in this directory the ranking of each past day that it lacks, as DATE.json
     #[arg(long, value_name = "DIR", conflicts_with_all = [
-        "one_job", "user", "cluster", "array", "ended", "top", "whole", "json", "csv", "html",
+        "one_job", "user", "cluster", "array", "ended", "top", "whole", "recording", "json", "csv", "html",
     ])]
     save: Option<PathBuf>,
 
@@ -211,9 +214,10 @@ impl Request<'_> {
             return Err("--ended needs a job or --array".into());
         }
         let needs_jobs = !filter.is_empty() || options.csv;
+        let is_of_nodes = options.whole || options.recording.is_some();
         let subject = match &filter.job {
             Some(name) => Subject::Job(name.clone()),
-            None if needs_jobs || options.since.is_some() && !options.whole => Subject::AllJobs,
+            None if needs_jobs || options.since.is_some() && !is_of_nodes => Subject::AllJobs,
             None => Subject::Nodes,
         };
         let mut inputs = self.read(subject.clone())?;
@@ -221,7 +225,7 @@ impl Request<'_> {
         let report = match &subject {
             Subject::Job(name) => self.job(name, &mut inputs),
             // Saved rankings hold nothing but jobs.
-            Subject::Nodes if has_rankings && !inputs.has_archives() && !options.whole => {
+            Subject::Nodes if has_rankings && !inputs.has_archives() && !is_of_nodes => {
                 self.ranking(&mut inputs)
             }
             Subject::Nodes => self.nodes(&mut inputs),
@@ -238,7 +242,11 @@ impl Request<'_> {
 
     fn read(&self, subject: Subject) -> Result<Inputs, Box<dyn Error>> {
         let has_charts = self.options.html.is_some() && subject != Subject::AllJobs;
-        Inputs::read(&self.paths, &Query { subject, window: self.period, has_charts })
+        let splits_recordings = self.options.recording != Some(RecordingChoice::All);
+        Inputs::read(
+            &self.paths,
+            &Query { subject, window: self.period, has_charts, splits_recordings },
+        )
     }
 
     fn lacks_jobs(&self, inputs: &Inputs) -> bool {
@@ -247,11 +255,9 @@ impl Request<'_> {
     }
 
     fn nodes(&self, inputs: &mut Inputs) -> Result<Report, Box<dyn Error>> {
-        let run = inputs.archived.take_whole();
-        let run = run.ok_or("the archives hold no sample of hwperf's metrics in that time")?;
-        let nodes_not_logged = inputs.archived.nodes_not_logged(run.span);
-        let figures = Figures::Archived(Box::new(Assessment::of(run, &self.settings)));
-        let single = Single { figures, runs: Vec::new(), notes: Vec::new() };
+        let runs = inputs.archived.take_wholes();
+        let single = recording::pick(runs, self.options.recording, &self.settings)?;
+        let nodes_not_logged = inputs.archived.nodes_not_logged(single.span());
         let gaps = Gaps { faults: inputs.faults.clone(), nodes_not_logged, caveats: Vec::new() };
         Ok(Report { content: ReportContent::Single(Box::new(single)), gaps })
     }

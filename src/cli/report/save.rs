@@ -30,7 +30,12 @@ pub fn save_days(
     asked: TimeSpan,
     settings: &Settings,
 ) -> Result<(), Box<dyn Error>> {
-    let query = |window| Query { subject: Subject::AllJobs, window, has_charts: false };
+    let query = |window| Query {
+        subject: Subject::AllJobs,
+        window,
+        has_charts: false,
+        splits_recordings: false,
+    };
     let archived = Inputs::read(paths, &query(TimeSpan::default()))?.archived.span();
     let archived = archived.ok_or("there is no PCP archive to save rankings of")?;
     fs::create_dir_all(directory).map_err(|cause| format!("{}: {cause}", directory.display()))?;

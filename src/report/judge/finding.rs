@@ -120,6 +120,8 @@ fn remedy(code: FindingCode) -> &'static str {
         GpuEcc => "Report the node, and check the job's results.",
         GpuThrottled => "Report the node: its cooling needs a look.",
         Overcurrent => "Choose a lower power mode, or check the supply.",
+        ThermalThrottled => "Check the fan and the airflow, or choose a lower power mode.",
+        SupplySag => "Check the battery, its cables and what else draws on it at that time.",
     }
 }
 

@@ -1,6 +1,7 @@
 //! From runs to totals and findings. Nothing here rests on time that was not measured, or on a
 //! grant that is not known.
 
+mod board;
 mod bottleneck;
 mod finding;
 mod job;
@@ -44,6 +45,7 @@ pub fn summarise(run: &Run, settings: &Settings) -> Summary {
         None => Vec::from_iter(xid::of_programs(run)),
     };
     findings.extend(machine::findings(run, settings));
+    findings.extend(board::findings(run, settings));
     for (code, remedy) in &settings.remedies {
         for finding in findings.iter_mut().filter(|finding| finding.is(*code)) {
             finding.remedy.clone_from(remedy);

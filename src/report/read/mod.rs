@@ -13,6 +13,7 @@ mod hosts;
 mod join;
 mod node;
 mod parallel;
+mod recordings;
 mod spool;
 
 use std::collections::BTreeMap;
@@ -26,15 +27,15 @@ use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 use super::account::Quantity;
-use super::run::{Caveat, Job, NodeRun, Run};
-use super::series::TimeSpan;
+use super::run::{Caveat, Job, Run};
+use super::series::{FINE_BINS, TimeSpan};
 use super::words::{counted, natural_key};
 use crate::source::jobs::DEFAULT_KEEP_ENDED;
 use archives::{ArchivedHost, JobSearch};
 pub use archives::{FoundFiles, find};
 use hosts::{HostReading, PartEntry, ReadPlan};
 use join::{Joiner, PlacedPart};
-use node::RecordedNode;
+use node::{RecordedNode, WholeNode};
 pub use parallel::ReadProgress;
 use spool::Spool;
 
@@ -72,11 +73,15 @@ pub struct Query {
     pub window: TimeSpan,
     /// Keep a fine series of every quantity, not just what findings need.
     pub has_charts: bool,
+    /// For [`Subject::Nodes`]: if the archives are of one robot, keep its recordings apart.
+    pub splits_recordings: bool,
 }
 
 /// Findings are drawn from this many bins, however many were kept, so that every view agrees.
 pub const JUDGED_BINS: usize = 32;
 pub const CHART_BINS: usize = 128;
+/// Fewer, since a job may have a hundred thousand CPUs.
+const CORE_MAP_BINS: usize = 64;
 
 impl Query {
     fn bins(&self, quantity: &Quantity) -> Option<usize> {
@@ -87,6 +92,11 @@ impl Query {
     /// A node has many parts, so theirs are kept only where a chart shows them.
     fn part_bins(&self, quantity: &Quantity) -> Option<usize> {
         use Quantity::*;
+        match quantity {
+            LongestKernel => return self.has_charts.then_some(FINE_BINS),
+            Cycles => return self.has_charts.then_some(CORE_MAP_BINS),
+            _ => {}
+        }
         let is_charted = matches!(
             quantity,
             GpuBusy | GpuEnergy | Temperature | EngineBusy | KernelTime | BoardEnergy
@@ -130,7 +140,7 @@ pub struct Archived {
     /// From the first record that was read to the last.
     read: Option<TimeSpan>,
     nodes: Rc<Vec<RecordedNode>>,
-    wholes: Vec<NodeRun>,
+    wholes: Vec<WholeNode>,
     /// In the order of their jobs.
     parts: Vec<PartEntry>,
     spool: Spool,
@@ -149,6 +159,8 @@ pub fn read(
     let surveyed =
         surveyed.into_iter().filter_map(|one| one.map_err(|fault| faults.push(fault)).ok());
     let mut hosts = Arc::new(ArchivedHost::group(surveyed.collect()));
+    let splits_recordings = query.splits_recordings && hosts.len() == 1;
+    let query = &Query { splits_recordings, ..query.clone() };
 
     let (spool, mut readings) = (Arc::new(Mutex::new(Spool::default())), Vec::new());
     for rank in JobSearch::RANKS {
@@ -230,13 +242,15 @@ impl Archived {
 
         let (mut uses, mut wholes) = (BTreeMap::new(), Vec::new());
         for node in &mut nodes {
+            let own_name = node.name.clone();
             if let again @ 2.. = *uses.entry(node.name.clone()).and_modify(|n| *n += 1).or_insert(1)
             {
                 node.name += &format!("#{again}");
             }
-            wholes.extend(
-                node.whole.take().map(|whole| NodeRun { node: node.name.clone(), ..whole }),
-            );
+            for mut whole in node.wholes.drain(..) {
+                whole.run.node.clone_from(if whole.is_recording { &own_name } else { &node.name });
+                wholes.push(whole);
+            }
         }
         Self { faults, query, hosts, machines, read, nodes: Rc::new(nodes), wholes, parts, spool }
     }
@@ -268,10 +282,10 @@ impl Archived {
         wanted.into_iter().flatten().chain(all)
     }
 
-    /// All that the nodes did, for [`Subject::Nodes`]. Recordings of one host name that overlap in
-    /// time are nodes of their own.
-    pub fn take_whole(&mut self) -> Option<Run> {
-        Run::of(std::mem::take(&mut self.wholes))
+    /// For [`Subject::Nodes`]: each of a robot's recordings, from the first to the last, or else all
+    /// that the nodes did. There, machines of one host name are nodes of their own.
+    pub fn take_wholes(&mut self) -> Vec<Run> {
+        recordings::runs(std::mem::take(&mut self.wholes))
     }
 
     /// From the first record of any node to the last.

@@ -66,6 +66,8 @@ pub struct ReportColumn {
 }
 
 pub struct ReportRow {
+    /// The node or GPU that it is about, as findings name it.
+    pub place: String,
     pub is_outlier: bool,
     pub cells: Vec<ReportCell>,
 }
@@ -123,6 +125,7 @@ impl ReportTable {
         let (kept, columns): (Vec<_>, Vec<_>) =
             columns.filter(|&(index, _)| is_known(index)).unzip();
         let row = |(place, cells): &(String, Vec<ReportCell>)| ReportRow {
+            place: place.clone(),
             is_outlier: outlier.is_some_and(|outlier| outlier.place == *place),
             cells: kept.iter().map(|&index| cells[index].clone()).collect(),
         };

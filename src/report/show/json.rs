@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use serde::{Serialize, Serializer};
 use serde_json::{Map, Value, json};
 
+use super::board::{BoardFigures, HostFigures};
 use super::parts::LAYOUTS;
 use super::{Gaps, Report, ReportContent, Single};
 use crate::report::judge::{Totals, Usage};
@@ -45,6 +46,7 @@ impl Serialize for SingleJson<'_> {
         map.serialize_entry("start", &single.span().start)?;
         map.serialize_entry("end", &single.span().end)?;
         map.serialize_entry("runs", &single.runs)?;
+        map.serialize_entry("recordings", &single.recordings)?;
         map.serialize_entry("notes", &single.notes)?;
         map.serialize_entry("wasted_core_seconds", &summary.wasted_core_seconds)?;
         map.serialize_entry("wasted_gpu_seconds", &summary.wasted_gpu_seconds)?;
@@ -145,6 +147,8 @@ fn node(node: &NodeRun) -> Value {
         "restarts": node.restarts,
         "final_totals": node.job.as_ref().map(|_| node.ending == Ending::Whole),
         "totals": Totals::of_node(node),
+        "host": HostFigures::of(node),
+        "board": BoardFigures::of(node),
     });
     for layout in &LAYOUTS {
         let parts = layout.parts(node).into_iter().map(|part| {

@@ -2,6 +2,7 @@
 //!
 //! `compose` puts it into the words and tables of a `document`, which `terminal` and `page` lay out.
 
+mod board;
 mod charts;
 mod compose;
 pub mod csv;
@@ -13,6 +14,8 @@ mod parts;
 mod ranking;
 mod summary;
 pub mod terminal;
+
+use serde::Serialize;
 
 use super::judge::{Assessment, Summary};
 use super::rank::Ranking;
@@ -71,8 +74,22 @@ pub struct Single {
     pub figures: Figures,
     /// Each of the job's runs, this one too.
     pub runs: Vec<TimeSpan>,
+    /// Each of a robot's recordings, this one too, if there are several.
+    pub recordings: Vec<ListedRecording>,
     /// How it differs from what the user may have meant, a sentence each.
     pub notes: Vec<String>,
+}
+
+#[derive(Serialize)]
+pub struct ListedRecording {
+    /// From 1.
+    pub number: usize,
+    #[serde(flatten)]
+    pub span: TimeSpan,
+    /// Those of its findings.
+    pub codes: Vec<String>,
+    #[serde(rename = "reported")]
+    pub is_reported: bool,
 }
 
 pub enum Figures {

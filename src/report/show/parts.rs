@@ -71,6 +71,7 @@ pub const LAYOUTS: [PartLayout; 7] = [
         figure("kernel_percent", "Share", |a| hundredfold(a.rate(KernelTime)), percentage),
         figure("copy_seconds", "Copy time", |a| a.amount(CopyTime), duration),
         figure("kernels", "Kernels", |a| a.amount(Kernels), count),
+        figure("longest_kernel_seconds", "Longest", |a| a.peak(LongestKernel), duration),
     ]),
     layout(PartKind::JetsonProcess, ["processes", "GPU use by process", "Process"], &[
         figure("busy_seconds", "Busy alone", |a| a.amount(GpuBusy), duration),
@@ -87,6 +88,7 @@ pub const LAYOUTS: [PartLayout; 7] = [
     layout(PartKind::Rail, ["rails", "Power rails", "Rail"], &[
         figure("watts", "Watts", |a| a.rate(BoardEnergy), number),
         figure("energy_joules", "Energy", |a| a.amount(BoardEnergy), energy),
+        figure("volts", "Volts", |a| a.rate(Voltage), number),
     ]),
     layout(PartKind::Zone, ["zones", "Temperatures", "Zone"], &[
         figure("mean_celsius", "Mean C", |a| a.rate(Temperature), number),

@@ -1,10 +1,10 @@
-//! The document of one job, or of all that the archives hold.
+//! The document of one job, or of all that the nodes did.
 
 use super::document::{
     Document, FindingGroup, ReportCell, ReportTable, ShownFinding, ShownVerdict, TotalLine,
 };
 use super::figures::{bytes, percentage, period, resource_hours};
-use super::{Single, parts};
+use super::{Single, board, parts};
 use crate::report::judge::{Assessment, Finding, JobFacts, Topdown, Totals, Waste};
 use crate::report::run::NodeRun;
 use crate::report::words::{count, counted, duration, energy, number, scaled, some_of};
@@ -21,7 +21,10 @@ pub fn document(single: &Single, may_lack_nodes: bool) -> Document {
         Some(job) => {
             format!("Job {} of {}", ids(job), job.owner().unwrap_or("an unknown user".into()))
         }
-        None => "What the archives hold".into(),
+        None => match &summary.node_names[..] {
+            [node] => format!("What {node} did"),
+            nodes => format!("What {} did", counted(nodes.len(), "node")),
+        },
     };
     let part = job.filter(|job| job.missing_nodes() > 0).map(|job| format!(" on {}", nodes(job)));
     let part = part.unwrap_or_default();
@@ -39,6 +42,10 @@ pub fn document(single: &Single, may_lack_nodes: bool) -> Document {
         Some(coverage) => format!("Counters covered {} of the time.", percentage(coverage)),
         None => "No counter says how much of the time was measured.".into(),
     };
+    let [host_lines, board_lines] = [board::host_lines, board::board_lines]
+        .map(|lines| single.assessment().map(|it| lines(&it.run)).unwrap_or_default());
+    let mut tables = single.assessment().map(tables).unwrap_or_default();
+    tables.extend(board::recordings_table(&single.recordings));
     Document {
         title,
         identity: identity(single),
@@ -46,9 +53,9 @@ pub fn document(single: &Single, may_lack_nodes: bool) -> Document {
         notes: single.notes.clone(),
         findings,
         verdict: summary.bottleneck.clone().map(|it| ShownVerdict { code: it.code, text: it.text }),
-        totals: total_lines(single),
+        totals: [host_lines, total_lines(single), board_lines].into_iter().flatten().collect(),
         trust: [&[coverage], &summary.caveats[..]].concat(),
-        tables: single.assessment().map(tables).unwrap_or_default(),
+        tables,
     }
 }
 
@@ -88,7 +95,9 @@ fn identity(single: &Single) -> Vec<String> {
     let gpus = Some(gpu_count(single)).filter(|&gpus| gpus > 0).map(|gpus| counted(gpus, "GPU"));
     let place = Vec::from_iter([place].into_iter().chain(size).chain(gpus)).join(", ");
     let Some(job) = &summary.job else {
-        return vec![place, format!("{}, {}", period(span), duration(span.seconds()))];
+        let model = single.assessment().and_then(|assessment| board::model(&assessment.run));
+        let time = format!("{}, {}", period(span), duration(span.seconds()));
+        return model.into_iter().chain([place, time]).collect();
     };
     let mut time = format!("{}, {}", period(span), duration(job.duration()));
     if job.running {

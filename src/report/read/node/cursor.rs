@@ -6,9 +6,10 @@ use std::io;
 use super::hardware::HardwareMetrics;
 use super::jobs::JobMetrics;
 use super::sample::{ArchivedMetrics, LoggedSample, SampleRecords};
+use super::whole::HOST_METRICS;
 use crate::pcp::client::archive::RecordReader;
-use crate::report::read::Subject;
 use crate::report::read::archives::SurveyedArchive;
+use crate::report::read::{Query, Subject};
 use crate::report::series::TimeSpan;
 
 pub struct ArchiveCursor<'a> {
@@ -28,17 +29,15 @@ pub struct ArchiveCursor<'a> {
 }
 
 impl<'a> ArchiveCursor<'a> {
-    pub fn open(
-        archive: &'a SurveyedArchive,
-        span: TimeSpan,
-        subject: &Subject,
-    ) -> io::Result<Self> {
-        let metrics = ArchivedMetrics::read(&mut archive.archive.metadata()?);
+    pub fn open(archive: &'a SurveyedArchive, span: TimeSpan, query: &Query) -> io::Result<Self> {
+        let is_of_nodes = query.subject == Subject::Nodes;
+        let others: &[_] = if is_of_nodes { &HOST_METRICS } else { &[] };
+        let metrics = ArchivedMetrics::read(&mut archive.archive.metadata()?, others);
         // The records of a job may have any times if the clock was set back while it ran.
-        let is_cut = archive.extent.is_ordered || *subject == Subject::Nodes;
+        let is_cut = archive.extent.is_ordered || is_of_nodes;
         let mut cursor = Self {
             archive,
-            hardware: HardwareMetrics::bind(subject, &metrics),
+            hardware: HardwareMetrics::bind(query, &metrics),
             jobs: JobMetrics::bind(&metrics),
             metrics,
             records: Some(archive.archive.records_from(&archive.label, span.start)),

@@ -8,7 +8,7 @@ use super::sample::{ArchivedMetrics, Cadence, LoggedSample, SampleRecords};
 use super::sources::{self, Behaviour, BoundSource, Combination};
 use crate::pcp::client::MetricInfo;
 use crate::report::account::{Increment, Quantity};
-use crate::report::read::Subject;
+use crate::report::read::{Query, Subject};
 use crate::report::run::PartKind;
 use crate::report::series::TimeSpan;
 
@@ -38,8 +38,12 @@ pub struct HardwareMetrics {
 }
 
 impl HardwareMetrics {
-    pub fn bind(subject: &Subject, metrics: &ArchivedMetrics) -> Self {
+    pub fn bind(query: &Query, metrics: &ArchivedMetrics) -> Self {
+        let subject = &query.subject;
         let wanted = match subject {
+            Subject::Job(_) if query.has_charts => {
+                [sources::gpus_and_lock(), sources::threads(), sources::each_cpu()].concat()
+            }
             Subject::Job(_) => [sources::gpus_and_lock(), sources::threads()].concat(),
             Subject::AllJobs => sources::gpus_and_lock(),
             Subject::Nodes => sources::node(),

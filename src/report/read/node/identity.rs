@@ -141,6 +141,10 @@ impl AgentIdentity {
         differ(self.boot, other.boot) || differ(self.pid, other.pid)
     }
 
+    pub fn is_of_other_boot(self, other: Self) -> bool {
+        self.boot.zip(other.boot).is_some_and(|(a, b)| a != b)
+    }
+
     pub fn is_same_as(self, other: Self) -> bool {
         self.pid.is_some() && self.pid == other.pid && !self.differs_from(other)
     }

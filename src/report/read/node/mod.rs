@@ -11,13 +11,13 @@ mod parts;
 mod recording;
 mod sample;
 mod sources;
+mod whole;
 
 use std::path::Path;
 
 use super::archives::SurveyedArchive;
 use super::history::NodeHistory;
 use super::{ArchiveFault, Query};
-use crate::report::run::NodeRun;
 use crate::report::series::TimeSpan;
 use cursor::ArchiveCursor;
 pub use identity::HostLinks;
@@ -25,6 +25,7 @@ use identity::{AgentIdentity, contradict};
 pub use jobs::RunPart;
 pub use parts::PartAccounts;
 use recording::Recording;
+pub use whole::WholeNode;
 
 /// What is to be read of a host, under any of its names.
 pub struct HostRequest<'a> {
@@ -43,7 +44,7 @@ pub struct RecordedNode {
     pub name: String,
     pub history: NodeHistory,
     /// For [`Subject::Nodes`](super::Subject::Nodes).
-    pub whole: Option<NodeRun>,
+    pub wholes: Vec<WholeNode>,
 }
 
 #[derive(Default)]
@@ -98,7 +99,7 @@ pub fn read_host(
 
 impl<'a> HostReader<'a> {
     fn open(&mut self, archive: &'a SurveyedArchive) {
-        match ArchiveCursor::open(archive, self.request.span, &self.request.query.subject) {
+        match ArchiveCursor::open(archive, self.request.span, self.request.query) {
             Ok(cursor) => self.open.push(OpenArchive { cursor, joined: None }),
             Err(cause) => self.reply.faults.push(ArchiveFault::new(archive.archive.path(), cause)),
         }

@@ -3,17 +3,16 @@
 use std::collections::BTreeSet;
 
 use super::cursor::ArchiveCursor;
-use super::hardware::{HardwareIncrement, HardwareReader};
+use super::hardware::HardwareReader;
 use super::identity::{AgentIdentity, HostLinks, LEAST_STEP_SECONDS};
 use super::jobs::{JobReader, RunPart};
-use super::parts::PartAccounts;
 use super::sample::LoggedSample;
+use super::whole::WholeReader;
 use super::{HostRequest, RecordedNode, sources};
 use crate::pcp::client::archive::LoggedValue;
 use crate::report::read::archives::SurveyedArchive;
-use crate::report::read::history::{HistoryWriter, multiplexing};
+use crate::report::read::history::HistoryWriter;
 use crate::report::read::{Subject, fingerprint};
-use crate::report::run::{NodeRun, PartKind};
 use crate::report::series::TimeSpan;
 
 pub struct Recording<'a> {
@@ -29,7 +28,7 @@ pub struct Recording<'a> {
     hardware: HardwareReader,
     jobs: JobReader<'a>,
     /// For [`Subject::Nodes`].
-    whole: Option<(NodeRun, PartAccounts)>,
+    wholes: WholeReader<'a>,
 }
 
 impl<'a> Recording<'a> {
@@ -44,7 +43,7 @@ impl<'a> Recording<'a> {
             events: BTreeSet::new(),
             hardware: HardwareReader::default(),
             jobs: JobReader::new(request.query, request.rank),
-            whole: None,
+            wholes: WholeReader::new(request.query),
         }
     }
 
@@ -67,11 +66,15 @@ impl<'a> Recording<'a> {
     /// Reads the cursor's next record.
     pub fn read(
         &mut self,
-        cursor: &ArchiveCursor,
+        cursor: &ArchiveCursor<'a>,
         links: &mut HostLinks,
         keep: &mut dyn FnMut(RunPart),
     ) {
         let Some(sample) = cursor.samples().next() else { return };
+        if self.is_of_whole_node() && self.wholes.ends_before(cursor) {
+            // What the counters did between two recordings is part of neither.
+            (self.hardware, self.last_uptime) = Default::default();
+        }
         self.follow_agent(&sample, links);
         links.note_runs(&sample);
         let mut increments = self.hardware.read(&cursor.hardware, &sample, self.restarts);
@@ -79,7 +82,7 @@ impl<'a> Recording<'a> {
             .retain(|one| !one.increment.is_empty() && !self.history.note_dropped(&one.increment));
         if self.is_of_whole_node() {
             self.history.note_record(sample.time);
-            self.add_to_whole(sample.time, increments);
+            self.wholes.add(cursor, increments, self.restarts);
         } else {
             self.jobs.read(&cursor.jobs, &sample, increments, &mut self.history);
         }
@@ -106,22 +109,7 @@ impl<'a> Recording<'a> {
         let step = (sample.time - last_time) - (uptime - last);
         if step.abs() >= LEAST_STEP_SECONDS {
             self.history.note_clock_step(TimeSpan { start: last_time, end: sample.time }, step);
-            self.whole.iter_mut().for_each(|(whole, _)| whole.clock_step += step);
-        }
-    }
-
-    fn add_to_whole(&mut self, time: f64, increments: Vec<HardwareIncrement>) {
-        let (query, span) = (self.request.query, TimeSpan { start: time, end: time });
-        let new = || (NodeRun { span, ..NodeRun::default() }, PartAccounts::default());
-        let (whole, parts) = self.whole.get_or_insert_with(new);
-        whole.span.end = time;
-        for HardwareIncrement { part, increment, .. } in increments {
-            match part {
-                Some((kind, name)) => {
-                    parts.of(kind, name).add(&increment, query.part_bins(&increment.quantity))
-                }
-                None => whole.account.add(&increment, query.bins(&increment.quantity)),
-            }
+            self.wholes.note_clock_step(step);
         }
     }
 
@@ -144,22 +132,7 @@ impl<'a> Recording<'a> {
         let read = TimeSpan { start: if is_from_start { 0.0 } else { span.start }, ..span };
         let harmless = if self.is_of_whole_node() { f64::MAX } else { self.jobs.longest_served };
         let history = self.history.finish(read, harmless);
-        let whole = self.whole.map(|(mut whole, parts)| {
-            whole.parts = parts.finish();
-            whole.gpus = whole.parts(PartKind::Gpu).map(|gpu| gpu.name.clone()).collect();
-            whole.seconds = (whole.span.end - whole.span.start - whole.clock_step).max(0.0);
-            whole.span.end = whole.span.end.max(whole.span.start);
-            whole.clock_step =
-                if whole.clock_step == 0.0 { 0.0 } else { whole.span.seconds() - whole.seconds };
-            whole.caveats = history.caveats(whole.span);
-            whole.caveats.extend(multiplexing(&mut whole.account));
-            NodeRun {
-                restarts: self.restarts,
-                events: self.events,
-                is_gpu_grant_known: true,
-                ..whole
-            }
-        });
-        RecordedNode { name, history, whole }
+        let wholes = self.wholes.finish(&history, &self.events);
+        RecordedNode { name, history, wholes }
     }
 }

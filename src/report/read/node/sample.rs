@@ -63,13 +63,16 @@ pub struct ArchivedMetrics {
 }
 
 impl ArchivedMetrics {
-    /// As far as they can be read. The survey of the archive has named any damage.
-    pub fn read(metadata: &mut MetadataReader<impl Read>) -> Self {
+    /// As far as they can be read. The survey of the archive has named any damage. `others` are
+    /// metrics of other agents that count as ours, under their whole names.
+    pub fn read(metadata: &mut MetadataReader<impl Read>, others: &[&str]) -> Self {
         let mut this = Self::default();
         while let Ok(Some(entry)) = metadata.next_entry() {
             match entry {
                 MetadataEntry::Metric(info, names) => {
-                    for name in names.iter().filter_map(|name| name.strip_prefix("hwperf.")) {
+                    for name in &names {
+                        let other = others.iter().copied().find(|other| other == name);
+                        let Some(name) = name.strip_prefix("hwperf.").or(other) else { continue };
                         this.by_name.insert(name.into(), info);
                         info.indom.map(|indom| this.indoms.entry(indom).or_default());
                     }

@@ -205,8 +205,15 @@ pub fn threads() -> Vec<QuantitySource> {
         counter(KernelTime, "cuda.thread.kernel_time", THREAD).each_new(CudaThread),
         counter(CopyTime, "cuda.thread.copy_time", THREAD).each_new(CudaThread),
         counter(Kernels, "cuda.thread.kernels", THREAD).each_new(CudaThread),
+        level(LongestKernel, "cuda.thread.longest_kernel").each(CudaThread, Combination::Apart),
         counter(LostRecords, "cuda.proc.lost", &["cuda.proc.enabled"]).each_new(CudaProcess),
     ]
+}
+
+/// For the map of a job's cores. The series of each CPU are most of an archive.
+pub fn each_cpu() -> Vec<QuantitySource> {
+    const COUNTED: &[&str] = &["cpu.ipc_enabled", "cpu.enabled"];
+    vec![counter(Cycles, "cpu.cycles", COUNTED).each(PartKind::Cpu, Combination::Apart)]
 }
 
 pub fn node() -> Vec<QuantitySource> {
@@ -228,6 +235,14 @@ pub fn node() -> Vec<QuantitySource> {
             .each(Rail, Apart),
         level(BoardEnergy, "jetson.power.rail").times(MILLI).each(Rail, Apart).fallback(),
         level(Temperature, "jetson.temperature").each(Zone, Highest),
+        level(GpuLoad, "jetson.gpu.load").times(PERCENT).each_gpu(),
+        level(EngineLoad, "jetson.dla.load").times(PERCENT).each(Engine, Apart),
+        level(BoardPower, "jetson.power.total").times(MILLI),
+        level(BoardPower, "jetson.power.rail").times(MILLI).each(Rail, Apart),
+        level(Voltage, "jetson.power.voltage").times(MILLI).each(Rail, Apart),
+        counter(BoardThrottle, "jetson.throttle.time", &["jetson.throttle.enabled"]),
+        level(ThrottleState, "jetson.throttle.state").each(Throttle, Apart),
+        level(FanSpeed, "jetson.fan.rpm").combined(Highest),
         counter(Overcurrent, "jetson.power.overcurrent", &[]).own(),
         counter(GpuBusy, "jetson.proc.busy_time", &[]).each_new(JetsonProcess),
         counter(ResidentTime, "jetson.proc.resident_time", &[]).each_new(JetsonProcess),

@@ -15,11 +15,12 @@ pub fn rounded(position: f64) -> f64 {
     (position * 10.0).round() / 10.0
 }
 
-/// From 0 to a round number.
+/// From one round number to another.
 pub struct ValueAxis {
     /// With the prefix that the labels leave out.
     pub unit: String,
-    /// In base units.
+    /// These two are in base units.
+    pub bottom: f64,
     pub top: f64,
     divisor: f64,
     step: f64,
@@ -27,23 +28,35 @@ pub struct ValueAxis {
 
 impl ValueAxis {
     /// The unit "%" is of shares.
-    pub fn new(highest: f64, unit: &str) -> Self {
-        let (divisor, prefix) = if unit == "%" { (0.01, "") } else { prefix(highest, unit) };
+    pub fn between(lowest: f64, highest: f64, unit: &str) -> Self {
+        /// As a share of the highest value. A narrower axis would make noise look like an event.
+        const LEAST_RANGE: f64 = 0.1;
+        let (divisor, prefix) = match unit {
+            "%" => (0.01, ""),
+            "s" if highest < 1.0 => (1e-3, "m"),
+            "rpm" => (1.0, ""),
+            _ => prefix(highest, unit),
+        };
         let highest = match highest / divisor {
             // A reading that is a little late must not stretch the axis.
             percent if unit == "%" && (100.0..105.0).contains(&percent) => 100.0,
             0.0 => 1.0,
             other => other,
         };
-        let magnitude = 10_f64.powf((highest / 4.0).log10().floor());
+        let lowest = (lowest / divisor).min(highest - LEAST_RANGE * highest.abs());
+        let range = highest - lowest;
+        // Both ends are rounded outwards, so finer steps are needed to stay near the values.
+        let most_steps = if lowest == 0.0 { 4.001 } else { 6.001 };
+        let magnitude = 10_f64.powf((range / most_steps).log10().floor());
         let steps = [1.0, 2.0, 2.5, 5.0, 10.0].map(|step| step * magnitude);
-        let step = steps.into_iter().find(|step| 4.001 * step >= highest).unwrap_or(highest);
+        let step = steps.into_iter().find(|step| most_steps * step >= range).unwrap_or(range);
+        let bottom = (lowest / step + 1e-3).floor() * step * divisor;
         let top = (highest / step - 1e-3).ceil() * step * divisor;
-        Self { unit: format!("{prefix}{unit}"), top, divisor, step }
+        Self { unit: format!("{prefix}{unit}"), bottom, top, divisor, step }
     }
 
     pub fn share(&self, value: f64) -> f64 {
-        (value / self.top).clamp(0.0, 1.0)
+        ((value - self.bottom) / (self.top - self.bottom)).clamp(0.0, 1.0)
     }
 
     pub fn label(&self, value: f64) -> String {
@@ -53,10 +66,11 @@ impl ValueAxis {
     /// `place` turns a share of the axis into a position.
     pub fn ticks(&self, place: impl Fn(f64) -> f64) -> Vec<Tick> {
         let step = self.step * self.divisor;
-        let values = (0..=(self.top / step).round() as u32).map(|n| f64::from(n) * step);
+        let steps = ((self.top - self.bottom) / step).round() as u32;
+        let values = (0..=steps).map(|n| self.bottom + f64::from(n) * step);
         values
             .map(|value| Tick {
-                position: rounded(place(value / self.top)),
+                position: rounded(place(self.share(value))),
                 label: self.label(value),
             })
             .collect()
@@ -92,7 +106,10 @@ mod tests {
     use super::*;
 
     fn labels(highest: f64, unit: &str) -> String {
-        let axis = ValueAxis::new(highest, unit);
+        labels_of(ValueAxis::between(0.0, highest, unit))
+    }
+
+    fn labels_of(axis: ValueAxis) -> String {
         let labels: Vec<_> = axis.ticks(|share| share).into_iter().map(|tick| tick.label).collect();
         format!("{} {}", labels.join(" "), axis.unit)
     }
@@ -104,5 +121,8 @@ mod tests {
         assert_eq!(labels(83e9, "FLOP/s"), "0 25 50 75 100 GFLOP/s");
         assert_eq!(labels(0.7, "W"), "0 0.2 0.4 0.6 0.8 W");
         assert_eq!(labels(0.0, "B"), "0 0.25 0.5 0.75 1 B");
+        assert_eq!(labels(0.4, "s"), "0 100 200 300 400 ms");
+        assert_eq!(labels_of(ValueAxis::between(35.0, 87.0, "°C")), "30 40 50 60 70 80 90 °C");
+        assert_eq!(labels_of(ValueAxis::between(5.0, 5.0, "V")), "4.5 4.6 4.7 4.8 4.9 5 V");
     }
 }

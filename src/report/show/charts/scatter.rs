@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::axis::{Tick, ValueAxis, rounded};
-use super::chart::{LEFT, RIGHT, TOP};
+use super::frame::{LEFT, RIGHT, TOP};
 use crate::report::account::Quantity::{
     DramActive, Fp16Active, Fp32Active, Fp64Active, TensorActive,
 };
@@ -42,7 +42,7 @@ pub fn scatter(run: &Run) -> Option<Scatter> {
             rounded(y(f64::from(pipe) / 100.0))
         )
     };
-    let axis = ValueAxis::new(1.0, "%");
+    let axis = ValueAxis::between(0.0, 1.0, "%");
     let (memory_ticks, pipe_ticks) = (axis.ticks(x), axis.ticks(y));
     (!dots.is_empty()).then(|| Scatter {
         dots: dots.iter().map(dot).collect(),

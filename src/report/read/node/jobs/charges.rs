@@ -1,6 +1,7 @@
 //! Gives a run those steps of the node's own metrics that were its: of its GPUs, its traced threads,
 //! and the lock.
 
+use std::cell::LazyCell;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::rc::Rc;
 
@@ -8,6 +9,7 @@ use rustc_hash::FxHashMap;
 
 use super::LAG_SECONDS;
 use super::values::JobValues;
+use crate::os::cpulist::CpuList;
 use crate::report::account::{Account, Increment, Quantity};
 use crate::report::read::Query;
 use crate::report::read::node::hardware::{HardwareIncrement, TraceOwner};
@@ -61,6 +63,7 @@ impl RecentIncrements {
                     .push(TracedIncrement { step, takers: Vec::new() });
             }
             (Some((kind, _)), None) if kind.is_traced() => {}
+            (Some((PartKind::Cpu, _)), None) => self.of_node.increments.push_back(step),
             (Some(_), None) => self.of_gpus.increments.push_back(step),
             (None, None) => self.of_node.increments.push_back(step),
         }
@@ -109,7 +112,16 @@ impl NodeCharges {
         query: &Query,
     ) {
         let is_inside = |during: TimeSpan| span.start <= during.start && during.end <= span.end;
-        for HardwareIncrement { increment, .. } in recent.of_node.take(&mut self.next_of_node) {
+        let own_cpus = LazyCell::new(|| own_cpus(values));
+        for HardwareIncrement { part, increment, .. } in recent.of_node.take(&mut self.next_of_node)
+        {
+            if let Some((kind, cpu)) = part {
+                let number = cpu.strip_prefix("cpu").and_then(|number| number.parse().ok());
+                if is_inside(increment.during) && number.is_some_and(|it| own_cpus.contains(it)) {
+                    self.add_to_part(*kind, cpu, increment, query);
+                }
+                continue;
+            }
             let is_its = match increment.quantity {
                 Quantity::CpuLock => !has_own_lock_time && is_inside(increment.during),
                 Quantity::GpuLock => is_inside(increment.during),
@@ -224,7 +236,9 @@ impl NodeCharges {
         }
         run.gpus.retain(|gpu| is_its(gpu));
         run.mig_instances.retain(|instance| is_its(board_of(instance)));
-        run.parts.retain(|part| part.kind.is_traced() || is_its(board_of(&part.name)));
+        run.parts.retain(|part| {
+            part.kind.is_traced() || part.kind == PartKind::Cpu || is_its(board_of(&part.name))
+        });
         if !run.mig_instances.is_empty() {
             replace_boards_with_instances(run);
         }
@@ -243,6 +257,14 @@ fn replace_boards_with_instances(run: &mut NodeRun) {
     run.parts = parts.finish();
     run.gpus.retain(|gpu| first_on(gpu).is_none());
     run.gpus.extend(run.mig_instances.iter().cloned());
+}
+
+/// None while other jobs may run on them too, since a CPU's counts are those of all who use it.
+fn own_cpus(values: &JobValues) -> CpuList {
+    let (usable, granted) = (values.count("cpu.count"), values.count("cpu.granted"));
+    let is_shared = values.count("cpu.shared") > Some(0) || granted.is_some() && usable > granted;
+    let list = values.text("cpu.list").filter(|_| !is_shared);
+    list.and_then(|list| list.parse().ok()).unwrap_or_default()
 }
 
 fn is_fault(quantity: &Quantity) -> bool {
