@@ -63,7 +63,9 @@ def jobs() -> dict[str, Job]:
             106, "node2", always(Load(cpu=0.1)), shares_cpus=True, user="kim"
         ),
         "gpu_unused": job(200, "dgx1", always(Load(gpus=(0, 0, 0.9, 0))), gpus=(2, 3), user="bob"),
-        "gpu_low": job(201, "dgx2", always(Load(cpu=0.5, gpus=(0.15,) * 4)), gpus=(0, 1), user="bob"),
+        "gpu_low": job(
+            201, "dgx2", always(Load(cpu=0.5, gpus=(0.15,) * 4)), gpus=(0, 1), user="bob"
+        ),
         "cpu_serial": job(202, "node4", always(Load(cpu=1 / 16)), user="bob"),
         "cpu_idle": job(203, "node5", always(Load(cpu=0.4)), user="lin"),
         "imbalance": job(

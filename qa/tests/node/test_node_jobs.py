@@ -66,7 +66,9 @@ class Cluster:
 @pytest.fixture(scope="module", params=["defaults", "recipe"])
 def cluster(request):
     cluster = Cluster(request.param)
-    (DIR / "report.toml").write_text('[report]\nmin_measured = "5s"\n')
+    # How long a job waits under emulation depends on the host, and a wait replaces other findings.
+    no_waits = "cpu_wait = 100\nio_wait = 100\nmemory_wait = 100\n"
+    (DIR / "report.toml").write_text(f'[report]\nmin_measured = "5s"\n{no_waits}')
     items = (item for item in request.session.items if hasattr(item, "callspec"))
     tests = {item.originalname for item in items if item.callspec.id == cluster.setup}
 
@@ -277,6 +279,34 @@ def test_a_shared_node(cluster, jobs):
     assert "cpu_serial" not in codes(busy)
     assert "cpu_idle" in codes(idle)
     assert busy["totals"]["memory_limit_bytes"] == (400 * MIB if cluster.has_recipe else None)
+
+
+@runs_for("test_a_job_that_runs_out_of_memory")
+def run_out_of_memory(_):
+    return sbatch("ada", "load 6; srun load 1 150", "--nodelist=node1 --mem=100M")
+
+
+def test_a_job_that_runs_out_of_memory(cluster, jobs):
+    report = cluster.report(jobs.number)
+    # By default Slurm sets no limit, and both programs then come to their ends.
+    assert len(jobs.loads) == (1 if cluster.has_recipe else 2)
+    assert bool(report["totals"]["oom_kills"]) == cluster.has_recipe
+    first = [finding["code"] for finding in report["findings"][:1]]
+    assert (first == ["oom_killed"]) == cluster.has_recipe
+
+
+@runs_for("test_page_cache_is_not_resident")
+def run_dd(_):
+    script = "load 6; dd if=/dev/zero of=/var/tmp/cached bs=64k count=2400; rm /var/tmp/cached"
+    return sbatch("bob", script, "--nodelist=node2 --mem=100M")
+
+
+def test_page_cache_is_not_resident(cluster, jobs):
+    report = cluster.report(jobs.number)
+    totals = report["totals"]
+    assert totals["memory_resident_peak_bytes"] < 20 * MIB < 80 * MIB < totals["memory_peak_bytes"]
+    assert ("memory_unused" in codes(report)) == cluster.has_recipe
+    assert totals["oom_kills"] == 0 and totals["io_wait_percent"] is not None
 
 
 @runs_for("test_a_heterogeneous_job")
