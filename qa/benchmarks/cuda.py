@@ -57,7 +57,7 @@ def time_row(agent: Pmcd, load: Load) -> list[str]:
 
 def main() -> None:
     with Pmcd() as agent:
-        cuda.start_agent(agent, '[cuda]\nkeep_ended = "1h"\n')
+        cuda.start_agent(agent, 'keep_ended = "1h"\n')
         columns = "Launches", "A client that does nothing", "hwperf", "Added"
         print_table("Microseconds a launch", columns, (time_row(agent, load) for load in LOADS))
         rows = (

@@ -36,7 +36,9 @@ RECORD_TYPES = {
     "PEER_COPY": "MemcpyPtoP",
     "MEMSET": "Memset",
 }
-NO_OTHER_SOURCES = '[perf]\npresets = []\n[gpu]\nengine = "off"\n'
+WITHOUT_COUNTERS = '[perf]\npresets = []\n[gpu]\nengine = "off"\n'
+# It ends in the section [cuda], so further keys of that may follow.
+NO_OTHER_SOURCES = WITHOUT_COUNTERS + "[cuda]\nenabled = true\n"
 
 
 def toolkit(release: str) -> Path:

@@ -87,7 +87,7 @@ impl Agent {
         let lock = Control::new(config.as_ref().map_or_else(without_config, Config::lock_policy))?;
         let watcher = Watcher::for_agent(lock.clone(), uid);
         // The source tries again, and reports a failure.
-        let traced = config.as_ref().ok().filter(|config| config.cuda.enabled);
+        let traced = config.as_ref().ok().filter(|config| config.cuda.wants_socket(&sysroot));
         let cuda_socket =
             traced.and_then(|config| ProgramSocket::bind(&config.lockfiles()[0]).ok());
         Ok(Self { file, watch, config, sysroot, state_dir, lock, watcher, cuda_socket })

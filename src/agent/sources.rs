@@ -94,7 +94,7 @@ pub const SOURCES: &[SourceDef] = &[
         fixed_metrics: cuda::fixed_metrics,
         capabilities: |_| Vec::new(),
         keeps_capabilities_as_user: false,
-        check: |config, _, _| cuda::check(&config.cuda, &config.lockfiles()[0]),
+        check: |config, _, sysroot| cuda::check(&config.cuda, &config.lockfiles()[0], sysroot),
         list: None,
         configure: |sources, config, _| {
             sources.cuda.configure(&config.cuda, &config.lockfiles()[0])

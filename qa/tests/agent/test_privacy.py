@@ -52,7 +52,7 @@ class Site:
         self.traced.do("on(1, launch_as, b'camera', 1, 1000)")
         task = self.run_user(ON_GPU, "env", "SLURM_JOB_ID=7", f"SLURM_JOB_NAME={JOB}")
         fake_job(pmcd.dir / "jobs/job_7", pids=(task.pid,))
-        world.processes(0, (task.pid, 64, 50))
+        world.processes(0, (task.pid, 1 << 26, 50))
         self.holder = self.run_user(HOLDER, users.public_tool(pmcd), "lock", "--only", "cpu")
         for name in "job.restarts", "gpu.proc.memory.used", "cuda.thread.kernels", "lock.holder.pid":
             wait_for(lambda name=name: any(pmcd.fetch(f"hwperf.{name}").values()), name)

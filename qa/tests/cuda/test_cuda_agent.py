@@ -8,6 +8,8 @@ import struct
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+import pytest
+
 from harness import NOBODY, TOOL, cuda, wait_for
 from harness.cuda import by_thread, of_process, program, wait_for_threads
 
@@ -198,13 +200,56 @@ def test_the_socket_follows_the_config(agent):
         traced.do("launch(1, 1000)")
         wait_for_threads(agent, {"python3": 1000})
 
-        agent.write_config(cuda.NO_OTHER_SOURCES + moved + "[cuda]\nenabled = false\n")
+        agent.write_config(cuda.WITHOUT_COUNTERS + moved + "[cuda]\nenabled = false\n")
         wait_for(lambda: agent.value("hwperf.cuda.source.state") == "off", "it to be off")
         assert by_thread(agent) == {} and not second.exists()
         agent.write_config(cuda.NO_OTHER_SOURCES + moved)
         wait_for_threads(agent, {"python3": 1000})
     agent.halt()
     wait_for(lambda: not second.exists(), "the socket to be removed")
+
+
+CARD = "sys/bus/pci/devices/0000:17:00.0"
+NVIDIA_CARD = {f"{CARD}/vendor": "0x10de", f"{CARD}/class": "0x030200"}
+
+
+def start_on(pmcd, files):
+    """Starts the agent, with nothing said of the socket, on a machine that has just these files."""
+    machine = pmcd.dir / "machine"
+    machine.mkdir()
+    for name, text in files.items():
+        (machine / name).parent.mkdir(parents=True, exist_ok=True)
+        (machine / name).write_text(f"{text}\n")
+    pmcd.start(cuda.WITHOUT_COUNTERS, ["--sysroot", machine])
+    return machine
+
+
+@pytest.mark.parametrize(
+    ("files", "has_socket"),
+    [
+        (NVIDIA_CARD | {f"{CARD}/vendor": "0x1002"}, False),
+        (NVIDIA_CARD, True),
+        ({"etc/nv_tegra_release": "# R36 (release), REVISION: 4.3"}, True),
+    ],
+)
+def test_the_socket_is_made_only_for_an_nvidia_gpu_even_before_its_driver(pmcd, files, has_socket):
+    machine = start_on(pmcd, files)
+    assert Path(f"{pmcd.lockfile}.cuda").exists() == has_socket
+    checked = pmcd.tool("check", "--sysroot", machine, check=False).stdout
+    for text in checked, pmcd.value("hwperf.cuda.source.reason"):
+        assert ("no socket for traced programs" in text) != has_socket
+
+
+def test_a_driver_that_loads_later_brings_the_socket(pmcd):
+    machine, path = start_on(pmcd, {}), Path(f"{pmcd.lockfile}.cuda")
+    assert not path.exists()
+    (machine / "proc/driver/nvidia/gpus/0000:17:00.0").mkdir(parents=True)
+    # The agent looks once a minute, and whenever else it has upkeep to do.
+    with pmcd.locked():
+        wait_for(path.exists, "the socket")
+    with program(pmcd) as traced:
+        traced.do("launch(1, 1000)")
+        wait_for_threads(pmcd, {"python3": 1000})
 
 
 def test_a_socket_that_is_in_use_is_not_taken_but_is_waited_for(pmcd):

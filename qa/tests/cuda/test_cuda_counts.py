@@ -176,7 +176,7 @@ def test_a_killed_programs_totals_reach_the_archive_and_then_go(pmcd):
         cuda.wait_until_logged(agent, archive, "hwperf.cuda.thread.kernel_time", line, times=2)
     assert agent.fetch("hwperf.cuda") == final
 
-    agent.write_config(cuda.NO_OTHER_SOURCES + '[cuda]\nkeep_ended = "1s"\n')
+    agent.write_config(cuda.NO_OTHER_SOURCES + 'keep_ended = "1s"\n')
     wait_for(lambda: agent.value("hwperf.cuda.source.state") == "absent", "it to be dropped")
     assert by_thread(agent) == {}
 

@@ -11,7 +11,7 @@ metrics! {
     STATE = (6, 0) "source.state" String Instant Unit::NONE,
     "Whether CUDA programs can hand in their GPU time",
     "One of ok, starting, degraded, absent, failed and off, as for hwperf.source.state. It is \
-     absent while no traced program is listed.";
+     absent while no traced program is listed, as on a node without an NVIDIA GPU.";
     REASON = (6, 1) "source.reason" String Instant Unit::NONE,
     "Why no GPU time by thread is served, or not all of it",
     "One line that names the cause of hwperf.cuda.source.state.";

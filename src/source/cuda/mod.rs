@@ -27,11 +27,12 @@ use std::time::Instant;
 use parking_lot::Mutex;
 
 use super::jobs::Jobs;
-use super::{Context, Fetch, Health, Note, Revision, Source, State, Worker};
+use super::{Context, Fetch, Health, Note, Revision, Source, State, Worker, gpu};
 use crate::metric::{Indom, Instance, MetricId, Values};
 pub use metrics::fixed_metrics;
 pub use protocol::LOCKFILE_VARIABLE;
 use roster::{Roster, THREAD_QUOTA};
+use settings::NO_GPU;
 pub use settings::{Settings, check};
 pub use socket::ProgramSocket;
 use socket::SocketFile;
@@ -40,6 +41,8 @@ use worker::{ProgramReceiver, ReceiverSettings};
 #[derive(Clone)]
 enum Listening {
     Off(&'static str),
+    /// There is no GPU so far. These are the settings with which to start when one comes.
+    AwaitingGpu(ReceiverSettings),
     Starting,
     On(SocketFile),
     Failed(String),
@@ -94,13 +97,20 @@ impl Cuda {
             return;
         }
         let socket = self.first_socket.lock().take();
-        if !settings.enabled {
-            self.stop();
-            self.links.roster.lock().clear();
-            return self.links.set_listening(Listening::Off("cuda.enabled is false"));
-        }
-        let settings =
+        let of_receiver =
             ReceiverSettings { lockfile: lockfile.into(), keep_ended: settings.keep_ended };
+        if settings.wants_socket(&self.links.context.sysroot) {
+            return self.listen(of_receiver, socket);
+        }
+        self.stop();
+        self.links.roster.lock().clear();
+        self.links.set_listening(match settings.enabled {
+            Some(_) => Listening::Off("cuda.enabled is false"),
+            None => Listening::AwaitingGpu(of_receiver),
+        });
+    }
+
+    fn listen(&self, settings: ReceiverSettings, socket: Option<ProgramSocket>) {
         let mut worker = self.worker.lock();
         if let Some(worker) = &*worker {
             return worker.configure(settings);
@@ -148,6 +158,7 @@ impl Source for Cuda {
         let roster = self.links.roster.lock();
         match listening {
             Listening::Off(reason) => Health::new(State::Off, reason),
+            Listening::AwaitingGpu(_) => Health::new(State::Absent, NO_GPU),
             Listening::Starting => Health::new(State::Starting, ""),
             Listening::Failed(reason) => Health::new(State::Failed, reason),
             Listening::On(_) if roster.is_empty() => {
@@ -165,10 +176,17 @@ impl Source for Cuda {
 
     fn tick(&self, _now: Instant) -> Option<Instant> {
         let listening = self.links.listening.lock().clone();
-        if matches!(listening, Listening::On(file) if !file.is_in_place())
-            && let Some(worker) = &*self.worker.lock()
-        {
-            worker.wake();
+        match listening {
+            Listening::On(file) if !file.is_in_place() => {
+                self.worker.lock().iter().for_each(Worker::wake);
+            }
+            // Only the driver is looked for, since a search of the PCI devices is slow.
+            Listening::AwaitingGpu(settings)
+                if gpu::find_gpus(&self.links.context.sysroot).is_ok() =>
+            {
+                self.listen(settings, None);
+            }
+            _ => {}
         }
         None
     }

@@ -31,6 +31,7 @@ const BURST: Duration = Duration::from_secs(4);
 const WAIT_AFTER_ERROR: Duration = Duration::from_millis(200);
 const RETRIES: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(60));
 
+#[derive(Clone)]
 pub struct ReceiverSettings {
     pub lockfile: PathBuf,
     pub keep_ended: Duration,

@@ -26,7 +26,7 @@ use std::time::{Duration, Instant};
 use backend::local::MigIdentity;
 pub use check::check;
 use devices::driver;
-pub use devices::driver::capabilities;
+pub use devices::driver::{capabilities, find_gpus, has_card};
 #[cfg(fuzzing)]
 pub use devices::inventory;
 #[cfg(fuzzing)]

@@ -26,7 +26,7 @@ use std::sync::Arc;
 use caps::Capability;
 use parking_lot::Mutex;
 
-pub use board::INPUT_RAILS;
+pub use board::{INPUT_RAILS, is_jetson};
 pub use check::check;
 pub use metrics::fixed_metrics;
 pub use settings::Settings;

@@ -60,12 +60,16 @@ pub fn is_unbound(sysroot: &Sysroot, address: &str) -> bool {
 /// profiling and MIG, and to make the driver's device files. `CAP_SYSLOG` is for the kernel log's
 /// XIDs.
 pub fn capabilities(sysroot: &Sysroot) -> Vec<Capability> {
-    let has_card = || pci_gpus(sysroot).iter().any(|gpu| !is_integrated(sysroot, gpu));
-    if find_gpus(sysroot).is_ok() || has_card() {
+    if has_card(sysroot) {
         vec![Capability::CAP_SYS_ADMIN, Capability::CAP_SYSLOG, Capability::CAP_MKNOD]
     } else {
         Vec::new()
     }
+}
+
+/// Whether the node has a discrete GPU, although its driver may not have been loaded yet.
+pub fn has_card(sysroot: &Sysroot) -> bool {
+    find_gpus(sysroot).is_ok() || pci_gpus(sysroot).iter().any(|gpu| !is_integrated(sysroot, gpu))
 }
 
 fn pci_gpus(sysroot: &Sysroot) -> Vec<String> {
