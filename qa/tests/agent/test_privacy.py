@@ -17,7 +17,13 @@ from harness.prometheus import address
 
 OTHER = 60_417
 # The names that a user has given to a holder of the lock, a job, and processes of three sources.
-HOLDER, JOB, ON_GPU, TRACED, ON_JETSON = "s3cr_hold", "s3cr_job", "s3cr_gpu", "s3cr_cuda", "s3cr_jet"
+HOLDER, JOB, ON_GPU, TRACED, ON_JETSON = (
+    "s3cr_hold",
+    "s3cr_job",
+    "s3cr_gpu",
+    "s3cr_cuda",
+    "s3cr_jet",
+)
 COMMANDS = {HOLDER, ON_GPU, TRACED}
 SHOW_ALL = "-f", "-l", "hwperf"
 
@@ -54,7 +60,12 @@ class Site:
         fake_job(pmcd.dir / "jobs/job_7", pids=(task.pid,))
         world.processes(0, (task.pid, 1 << 26, 50))
         self.holder = self.run_user(HOLDER, users.public_tool(pmcd), "lock", "--only", "cpu")
-        for name in "job.restarts", "gpu.proc.memory.used", "cuda.thread.kernels", "lock.holder.pid":
+        for name in (
+            "job.restarts",
+            "gpu.proc.memory.used",
+            "cuda.thread.kernels",
+            "lock.holder.pid",
+        ):
             wait_for(lambda name=name: any(pmcd.fetch(f"hwperf.{name}").values()), name)
         wait_for(lambda: " holds the " in pmcd.log(), "the hold to be logged")
         return self
