@@ -1,4 +1,4 @@
-"""The examples of docs/robot.md, run as that page says."""
+"""The examples of docs/jetson.md, run as that page says."""
 
 import json
 import os

@@ -146,7 +146,8 @@ pub fn metrics_of_field(name: &str) -> Vec<String> {
 pub fn reference() -> String {
     let mut text = String::from(
         "\n## Names in DCGM and dcgm-exporter\n\n\
-         The factor is hwperf's value over DCGM's. See also [dcgm-exporter](dcgm-exporter.md).\n\n\
+         The factor is hwperf's value over DCGM's. \
+         See also [dcgm-exporter](clusters.md#replace-dcgm-exporter).\n\n\
          | Names | Metric | Factor |\n|---|---|---|\n",
     );
     for field in fields::served() {
