@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+from contextlib import suppress
 
 import pytest
 
@@ -51,6 +52,7 @@ def test_a_job_counts_what_fits_beside_the_node_and_gets_the_rest_by_cpuset(pmcd
     assert wait_for(flops, "FLOPs by cpuset") == pytest.approx(7e9, rel=0.01)
     wait_for(lambda: "no counters for flops" in pmcd.value("hwperf.job.source.reason"), "a reason")
     start_job(pmcd, batch, "job_b")
+    cgroups.wait_for_values(pmcd, "cpu.shared", {"job_a": 1, "job_b": 1})
     assert not pmcd.values("hwperf.job.cpu.flops")
     assert set(pmcd.values("hwperf.job.cpu.instructions")) == {"job_a", "job_b"}
 
@@ -78,22 +80,28 @@ def test_a_cpu_has_no_count_while_a_rival_has_it_multiplexed_with_a_job(pmcd, ba
 
 
 def test_a_lone_event_is_not_multiplied_after_its_job_fell_asleep_under_a_lock(pmcd, batch):
-    """Linux then adds the rest of the lock to the cgroup's time enabled, and not to its running."""
+    """Linux then counts its sleep as time enabled, and not as time running."""
     events = 'presets = []\n[perf.events]\nfaults = "page-faults"\n'
     pmcd.start(FRESH + events + batch.config(EXACT))
     batch.add("job_a", CPU)
     workload = batch.run("job_a")
+    # It has to be on its CPU when the counters stop.
+    with suppress(PermissionError):
+        os.sched_setscheduler(workload.pid, os.SCHED_FIFO, os.sched_param(1))
 
     def faults():
         return pmcd.value("hwperf.job.event.faults.value", "job_a")
 
     wait_for(lambda: faults() is not None, "the job's count")
     for _ in range(3):
-        before = faults()
         spinner = threading.Thread(target=workload.spin, args=[0.2])
+        spinning = workload.cpu_seconds() + 0.01
         spinner.start()
+        wait_for(lambda least=spinning: workload.cpu_seconds() > least, "the job to spin")
         with pmcd.locked("cpu"):
             spinner.join()
-            time.sleep(0.3)
+        faults()
+        time.sleep(0.1)
+        before = faults()
         workload.fault(2000)
         assert 2000 <= faults() - before < 2200
