@@ -110,7 +110,7 @@ impl CgroupCounters {
 }
 
 /// Names the presets and entries of the bundles that are left out, if there are any.
-pub(super) fn shortfall(plan: &Plan, left_out: &BTreeSet<usize>) -> Option<String> {
+fn shortfall(plan: &Plan, left_out: &BTreeSet<usize>) -> Option<String> {
     let name = |&bundle: &usize| match plan.events[bundle].origin {
         EventOrigin::Preset(preset) => preset.name(),
         _ => plan.events[bundle].name.as_str(),

@@ -88,7 +88,12 @@ fn by_cause<'a>(items: impl Iterator<Item = (&'a str, String)>) -> Vec<String> {
 
 fn starvation(plan: &Plan, groups: &[GroupStatus]) -> Vec<String> {
     let mut starved: BTreeMap<&str, Vec<u32>> = BTreeMap::new();
-    for site in groups.iter().filter(|group| group.is_starved).map(|group| group.traits.site) {
+    let sites = |is_chosen: fn(&GroupStatus) -> bool| -> BTreeSet<_> {
+        groups.iter().filter(|group| is_chosen(group)).map(|group| group.traits.site).collect()
+    };
+    // The parts of a split group are not known to starve until they have been tried, so a report
+    // before the last split would come and go.
+    for site in sites(|group| group.is_starved).difference(&sites(GroupStatus::needs_split)) {
         let pmu = plan.machine.by_type(site.pmu_type).map_or("", |(_, pmu)| pmu.family());
         starved.entry(pmu).or_default().push(site.cpu);
     }

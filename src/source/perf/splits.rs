@@ -24,7 +24,7 @@ impl Splits {
             if !group.is_unshared {
                 fitting.remove(&group.traits.site);
             }
-            if group.is_starved && group.traits.is_divisible && group.size > 1 {
+            if group.needs_split() {
                 let limit = self.limits.entry(group.traits.site).or_insert(usize::MAX);
                 *limit = group.size.div_ceil(2).min(*limit);
             }

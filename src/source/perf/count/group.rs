@@ -74,6 +74,13 @@ pub struct GroupStatus {
     pub needs_reopen: bool,
 }
 
+impl GroupStatus {
+    /// Whether the group is starved, and may yet run in smaller parts.
+    pub fn needs_split(&self) -> bool {
+        self.is_starved && self.traits.is_divisible && self.size > 1
+    }
+}
+
 pub struct EventGroup {
     pub traits: GroupTraits,
     /// The leader is first.
