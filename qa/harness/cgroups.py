@@ -15,7 +15,7 @@ from harness.pmcd import Pmcd, Value, parse_value
 
 MOUNTS = Path("/sys/fs/cgroup")
 WORKLOAD = """
-import mmap, os, sys, time
+import contextlib, mmap, os, sys, time
 os.setuid(int(sys.argv[1]))
 for line in sys.stdin:
     if line.startswith("spin"):
@@ -24,7 +24,8 @@ for line in sys.stdin:
             pass
     elif pages := int(line):
         with mmap.mmap(-1, pages * mmap.PAGESIZE, mmap.MAP_PRIVATE) as memory:
-            memory.madvise(mmap.MADV_NOHUGEPAGE)
+            with contextlib.suppress(OSError):  # A kernel without huge pages refuses it.
+                memory.madvise(mmap.MADV_NOHUGEPAGE)
             for page in range(pages):
                 memory[page * mmap.PAGESIZE] = 1
     print(flush=True)

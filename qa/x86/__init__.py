@@ -1,0 +1,1 @@
+"""Emulated x86 servers under the kernel's own perf drivers."""
