@@ -112,8 +112,18 @@ def test_a_short_job_is_whole_in_the_archive(pmcd, cluster):
     assert (run["id"], run["user"], run["cpu.count"]) == (job, "nobody", 1)
     assert run["cpu.time"] / 1e9 == pytest.approx(cpu_seconds, rel=0.05)
     assert 200 << 20 < run["memory.peak"] < 240 << 20
+    assert 0 < run["memory.resident_peak"] < run["memory.peak"] and run["memory.oom_kills"] == 0
     assert run["memory.limit"] == 400 << 20
     assert run["event.faults.value"] > 0
+
+
+def test_the_oom_kills_of_steps_and_of_the_script_are_counted(pmcd, cluster):
+    (cluster.dir / "work/work.py").write_text(WORK.replace("< 2:", "< 0.3:"))
+    work = f"{sys.executable} work.py"
+    job = cluster.submit(f"srun {work}; srun {work}; exec {work}", "--ntasks=1", "--mem=100M")
+    cluster.wait_for_end(job)
+    kills = wait_for(lambda: pmcd.values("hwperf.job.ended.memory.oom_kills"), "the job's end")
+    assert list(kills.values()) == [3]
 
 
 def test_a_requeued_job_is_two_runs(pmcd, cluster):
