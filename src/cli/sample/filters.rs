@@ -73,11 +73,17 @@ impl MetricFilters {
         let all = all_columns(catalog);
         let mut chosen = Vec::new();
         for pattern in &self.patterns {
-            let found = matching(pattern, &all);
+            let mut found = matching(pattern, &all);
             if found.is_empty() {
                 return Err(unknown(pattern.as_str(), &all));
             }
-            chosen.extend(if self.is_for_table { without_clutter(found) } else { found });
+            if self.is_for_table {
+                // `gpu` also matches a job's GPUs, whose table must not push the GPUs' own out.
+                let start = pattern.as_str().to_lowercase();
+                found = without_clutter(found);
+                found.sort_by_key(|column| !column.short_name().starts_with(&start));
+            }
+            chosen.extend(found);
         }
         if self.patterns.is_empty() {
             let lists: &[_] = match self.is_for_table {
@@ -197,7 +203,7 @@ mod tests {
         };
         assert_eq!(branches.each_ref().map(|name| has("branch", true, name)), [true, true, false]);
         assert!(has("branch", false, &branches[2]) && has("branch.enabled", true, &branches[2]));
-        assert!(has("gpu.utilization", true, "hwperf.gpu.utilization"));
+        assert_eq!(names(&["gpu.utilization"], true).unwrap()[0], "hwperf.gpu.utilization");
         assert!(!has("gpu.utilization", true, "hwrate.gpu.utilization"));
         assert!(has("retiring", true, "hwrate.cpu.topdown.retiring"));
         assert!(!has("retiring", true, "hwperf.cpu.topdown.retiring"));

@@ -315,7 +315,7 @@ mod tests {
         assert_eq!(parse_interval(".5"), Ok(Duration::from_millis(500)));
         assert_eq!(parse_interval("1e-1"), Ok(Duration::from_millis(100)));
         assert_eq!(parse_interval("2m"), Ok(Duration::from_secs(120)));
-        for bad in ["0", "1ms", "-1", "nan", "inf", "soon", ""] {
+        for bad in ["0", "1ms", "-1", "nan", "inf", "soon", "", "1M"] {
             assert!(parse_interval(bad).is_err(), "{bad}");
         }
     }
