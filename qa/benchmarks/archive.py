@@ -6,6 +6,7 @@ counters of the CPUs and the jobs grow by a minute's worth each time, at random 
 counters do not. Each build is logged with its own groups, and with its default presets.
 """
 
+import os
 import random
 import re
 import shutil
@@ -68,12 +69,18 @@ class Job:
 
     def work(self) -> None:
         self.used = [total + self.chance.randrange(MINUTE * 10**6) for total in self.used]
-        self.write(f"{self.cgroup}/cpu.stat", f"usage_usec {self.used[0]}")
-        for name, total in zip(("cpu", "io", "memory"), self.used[1:], strict=True):
-            self.write(f"{self.cgroup}/{name}.pressure", f"some total={total // 100}")
         resident = self.chance.randrange(1 << 20) << 12
-        self.write(f"{self.cgroup}/memory.stat", f"anon {resident}\nshmem 0")
-        self.write(f"{self.cgroup}/memory.current", 2 * resident)
+        self.overwrite("cpu.stat", f"usage_usec {self.used[0]:016}")
+        for name, total in zip(("cpu", "io", "memory"), self.used[1:], strict=True):
+            self.overwrite(f"{name}.pressure", f"some total={total // 100:016}")
+        self.overwrite("memory.stat", f"anon {resident:016}\nshmem 0")
+        self.overwrite("memory.current", f"{2 * resident:016}")
+
+    def overwrite(self, name: str, text: str) -> None:
+        """Takes text of a fixed length. To replace so many files would take longer than a sample."""
+        file = os.open(f"{self.root}/{self.cgroup}/{name}", os.O_WRONLY | os.O_CREAT, 0o644)
+        os.write(file, text.encode())
+        os.close(file)
 
     def end(self) -> None:
         shutil.rmtree((self.root / self.cgroup).rename(self.root / "ended-job"))
