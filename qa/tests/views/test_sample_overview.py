@@ -154,4 +154,6 @@ def test_an_orin_fits_with_all_its_zones_in_order(pmcd, board):
     rails = wait_for(lambda: pmcd.values("hwperf.jetson.power.rail"), "the rails")
     text = "\n".join(screen(pmcd.env, until=[r"^gpu0 +\d+%", "total", *zones, *rails]))
     assert "more lines" not in text
+    for device in pmcd.values("hwperf.jetson.throttle.state"):
+        assert re.search(rf"{device} +no\b", text)
     assert sorted(zones, key=text.index) == zones

@@ -31,6 +31,7 @@ const SUMMARISED: &str = "
     gpu.memory.total gpu.clock.sm gpu.power gpu.temperature gpu.throttle.active.*
     mig.prof.sm_active mig.prof.tensor_active mig.prof.dram_active mig.memory.used mig.memory.total
     jetson.*.load jetson.*.frequency jetson.power.total jetson.power.rail jetson.temperature
+    jetson.throttle.state
     job.id job.array_id job.het_id job.user job.cpu.time job.cpu.granted job.cpu.cores
     hwrate.job.ipc hwrate.job.gflops job.memory.resident job.memory.limit job.wait.*
     job.gpu.list job.gpu.mig job.gpu.count hwrate.job.gpu.utilization";

@@ -143,7 +143,7 @@ pub const JOBS: Section = Section {
     ],
 };
 
-pub const JETSON: [Section; 3] = [
+pub const JETSON: [Section; 4] = [
     Section {
         title: "engine",
         subtrees: &["jetson.gpu", "jetson.emc", "jetson.dla", "jetson.engine"],
@@ -155,6 +155,14 @@ pub const JETSON: [Section; 3] = [
         fields: &[Field::hundredths("W", "")],
     },
     Section { title: "zone", subtrees: &["jetson.temperature"], fields: &[Field::tenths("C", "")] },
+    Section {
+        title: "cooling",
+        subtrees: &["jetson.throttle"],
+        fields: &[Field::new("throttled", "state", 0, |row, key| {
+            let step = row.number(key)?;
+            Some(if step == 0.0 { "no".into() } else { format!("step {step}") })
+        })],
+    },
 ];
 
 /// Such as `2.0 of 80 GiB`, or without the whole if that is not known.
