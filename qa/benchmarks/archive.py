@@ -47,7 +47,7 @@ SHAPES = Shape(16), Shape(128), Shape(128, gpus=8), Shape(128, jobs=32)
 
 
 class Job:
-    """Has a cgroup v2 with all the files that the agent reads, and a task with Slurm's variables."""
+    """Has all the files of cgroup v2 that the agent reads, and a task with Slurm's variables."""
 
     def __init__(self, node: FullNode, number: int, cpus: range) -> None:
         self.write, self.root, self.cpus = node.cpus.write, node.cpus.root, cpus
@@ -77,7 +77,7 @@ class Job:
         self.overwrite("memory.current", f"{2 * resident:016}")
 
     def overwrite(self, name: str, text: str) -> None:
-        """Takes text of a fixed length. To replace so many files would take longer than a sample."""
+        """Takes text of a fixed length. Replacing so many files would outlast a sample."""
         file = os.open(f"{self.root}/{self.cgroup}/{name}", os.O_WRONLY | os.O_CREAT, 0o644)
         os.write(file, text.encode())
         os.close(file)
@@ -93,8 +93,10 @@ def use_own_groups(pmcd: Pmcd) -> None:
     shutil.copytree(pmcd.dir / "setup/hwperf/shipped/config/pmlogconf/hwperf", groups)
 
 
-def record(pmcd: Pmcd, shape: Shape, samples: int, interval: float, churn: bool) -> tuple[Path, int]:
-    """Gives the archive and the number of jobs that ended. With `churn`, one does at each sample."""
+def record(
+    pmcd: Pmcd, shape: Shape, samples: int, interval: float, churn: bool
+) -> tuple[Path, int]:
+    """Gives the archive and how many jobs ended. With `churn`, one does at each sample."""
     chance = random.Random(417)
     keep = f'keep_ended = "{SAMPLES_OF_AN_ENDED_JOB * interval}s"\n'
     node = FullNode(pmcd, shape.cpus, shape.gpus, keep)
@@ -175,7 +177,7 @@ def measure(
         names = re.findall(r"(?m)^\t(hwperf\S+)", dropins.logger_config(pmcd).read_text())
         values = sum(map(len, pmcd.fetch(*names).values()))
         pmcd.halt()
-        # On a busy machine pmlogger misses some samples. Only jobs that come make the metadata grow.
+        # On a busy machine pmlogger misses some samples. Only new jobs make the metadata grow.
         scale, meta_scale = DAY / dropins.samples_in(pmcd, archive), DAY / ended if ended else 1
         data, meta = archive.with_suffix(".0"), archive.with_suffix(".meta")
         fixed = first_metadata(pmcd, archive) if ended else (0, 0)
@@ -230,7 +232,9 @@ def main() -> None:
         columns = ["Node", *sizes, *(f"{size}, compressed" for size in sizes)]
         print_table(title, columns, comparison_rows(other))
         return
-    print_table(title, ["Node", "Values a sample", "Archive MB", "Compressed MB", "Redis MB"], day_rows())
+    print_table(
+        title, ["Node", "Values a sample", "Archive MB", "Compressed MB", "Redis MB"], day_rows()
+    )
     print_churn()
 
 

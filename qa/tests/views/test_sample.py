@@ -238,7 +238,10 @@ def test_on_a_terminal_it_redraws_within_the_window_until_interrupted(tool):
     ours, its = pty.openpty()
     termios.tcsetwinsize(its, (12, 50))
     tool.env["TERM"] = "xterm"
-    with tool.running("--per", "cpu", stdout=its) as process, open(ours, "rb", buffering=0) as terminal:
+    with (
+        tool.running("--per", "cpu", stdout=its) as process,
+        open(ours, "rb", buffering=0) as terminal,
+    ):
         os.close(its)
         shown = b""
         while shown.count(b"\x1b[J") < 2:

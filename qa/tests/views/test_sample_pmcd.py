@@ -106,7 +106,11 @@ def test_a_lock_that_cannot_be_seen_is_not_called_free(pmcd):
     with pmcd.lockfile.open() as lock, ExitStack() as stack:
         fcntl.lockf(lock, fcntl.LOCK_SH)
         pmcd.wait_for_held(True)
-        formats = {"--json": '"held":null,"seconds":null', "--csv": "held,cpu,,", "": "lock unknown"}
+        formats = {
+            "--json": '"held":null,"seconds":null',
+            "--csv": "held,cpu,,",
+            "": "lock unknown",
+        }
         outputs = {}
         for flag in formats:
             process = stack.enter_context(running(pmcd, "lock.held", output=flag))
