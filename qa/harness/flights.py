@@ -61,12 +61,11 @@ def intervals() -> dict[str, int]:
 
 def samples(seconds: int, story: Callable[[int], Second], boot: str) -> Iterator[Sample]:
     """Every metric's values, for each second from 0."""
-    total, idle, longest = Counter[str](), Counter[Instance](), 0.0
+    total, idle = Counter[str](), Counter[Instance]()
     for age in range(seconds + 1):
         now = story(age)
         total.update(time=1, gpu=now.gpu_load, joules=now.watts, throttled=now.throttle_state > 0)
         idle.update({(cpu, f"cpu{cpu}"): 1 - load for cpu, load in enumerate(now.cpu_loads)})
-        longest = max(now.longest_kernel, 0 if age % 10 == 1 else longest)
         singular: dict[str, float | str] = {
             "boot": boot,
             "pid": 400,
@@ -96,7 +95,7 @@ def samples(seconds: int, story: Callable[[int], Second], boot: str) -> Iterator
             "jetson.fan.rpm": {(0, "fan0"): now.celsius * 50},
             "cuda.thread.kernel_time": {DETECTOR: total["gpu"] * 1e9},
             "cuda.thread.enabled": {DETECTOR: total["time"] * 1e9},
-            "cuda.thread.longest_kernel": {DETECTOR: longest * 1e9},
+            "cuda.thread.longest_kernel": {DETECTOR: now.longest_kernel * 1e9},
             # A tenth of the idle time is spent waiting for the disk.
             "kernel.percpu.cpu.idle": {cpu: time * 900 for cpu, time in idle.items()},
             "kernel.percpu.cpu.wait.total": {cpu: time * 100 for cpu, time in idle.items()},

@@ -144,6 +144,16 @@ def test_a_change_of_archives_or_a_copy_begins_no_recording(tmp_path):
         assert result["nodes"][0]["host"] == approx(expected["nodes"][0]["host"])
 
 
+def test_flights_stay_apart_in_a_merged_archive_beside_its_originals(tmp_path):
+    first = flights.write(tmp_path / "first", 66, troubled)
+    second = flights.write(tmp_path / "second", 30, start=MIDNIGHT + 90)
+    run("pmlogextract", first, second, tmp_path / "merged")
+    for archives in tmp_path / "merged", tmp_path:
+        listed = report_json("-a", archives)["recordings"]
+        spans = [(one["start"] - MIDNIGHT, one["end"] - MIDNIGHT) for one in listed]
+        assert spans == [(0, 66), (90, 120)]
+
+
 def test_a_period_chooses_among_recordings_and_a_wrong_number_is_named(tmp_path):
     flights.write(tmp_path / "first", 66, troubled)
     flights.write(tmp_path / "second", 66, start=MIDNIGHT + DAY)

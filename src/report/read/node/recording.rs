@@ -66,7 +66,7 @@ impl<'a> Recording<'a> {
     /// Reads the cursor's next record.
     pub fn read(
         &mut self,
-        cursor: &ArchiveCursor<'a>,
+        cursor: &ArchiveCursor,
         links: &mut HostLinks,
         keep: &mut dyn FnMut(RunPart),
     ) {

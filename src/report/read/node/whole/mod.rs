@@ -22,6 +22,8 @@ use host::HostReader;
 
 /// A recorder that changes archives, or waits for pmcd to restart, is back sooner than this.
 const LONGEST_PAUSE_SECONDS: f64 = 60.0;
+/// Within this time of an archive's start, pmlogger has logged each group once.
+const FIRST_RECORDS_SECONDS: f64 = 5.0;
 
 pub struct WholeNode {
     /// It does not yet have the name of its node.
@@ -48,29 +50,27 @@ struct OpenWhole {
 pub struct WholeReader<'a> {
     query: &'a Query,
     cadence: Cadence,
-    /// The archive of the last record.
-    archive: Option<&'a std::path::Path>,
     open: Option<OpenWhole>,
     closed: Vec<OpenWhole>,
 }
 
 impl<'a> WholeReader<'a> {
     pub fn new(query: &'a Query) -> Self {
-        Self { query, cadence: Cadence::default(), archive: None, open: None, closed: Vec::new() }
+        Self { query, cadence: Cadence::default(), open: None, closed: Vec::new() }
     }
 
     /// Ends the recording if the cursor's next record begins another, and says whether it did.
-    pub fn ends_before(&mut self, cursor: &ArchiveCursor<'a>) -> bool {
-        let path = cursor.archive.archive.path();
-        let is_same_archive = self.archive.replace(path) == Some(path);
+    pub fn ends_before(&mut self, cursor: &ArchiveCursor) -> bool {
+        let Some(time) = cursor.next_time() else { return false };
         let splits = self.query.splits_recordings;
         let Some(open) = self.open.as_mut().filter(|open| splits && open.is_robot) else {
             return false;
         };
         // An archive's first record need not be of the group that names the boot.
-        let samples = cursor.samples().take(if is_same_archive { 1 } else { usize::MAX });
+        let is_first = time - cursor.archive.extent.start < FIRST_RECORDS_SECONDS;
+        let samples = cursor.samples().take(if is_first { usize::MAX } else { 1 });
         let agent = samples.map(|sample| AgentIdentity::of(&sample)).reduce(AgentIdentity::or);
-        let pause = cursor.next_time().map_or(0.0, |time| (time - open.run.span.end).abs());
+        let pause = (time - open.run.span.end).abs();
         let ends = agent.is_some_and(|agent| agent.is_of_other_boot(open.agent))
             || pause > LONGEST_PAUSE_SECONDS && !self.cadence.is_one_step(pause);
         self.closed.extend(self.open.take_if(|_| ends));
