@@ -185,6 +185,19 @@ def test_the_summary_fits_one_screen_and_keeps_the_machine_apart(cluster):
     assert re.findall(r"(?m)^> (dgx\d) +(\S+)", tables) == [("dgx3", "32"), ("dgx3", "gpu2")]
 
 
+def test_a_report_of_nodes_can_be_of_some_and_have_few_rows(cluster):
+    some = report_json("-a", cluster.dir, "--since", 0, "--node", "DGX[2,7]", "--node", "node1.lan")
+    assert some["job"] is None and some["node_names"] == ["dgx2", "dgx7", "node1"]
+    for names, cause in ("dgx[7-9]", "no archive of dgx8, dgx9"), ("dgx[2", "as Slurm writes"):
+        done = report("-a", cluster.dir, "--node", names, check=False)
+        assert done.returncode != 0 and cause in done.stderr
+
+    text = report("-a", cluster.dir, "--node", "dgx[2,7]", "--top", 5).stdout
+    assert "GPUs: 5 of 16" in text
+    rows = {" ".join(row) for row in re.findall(r"(?m)^[ >] (dgx\d) +(gpu\d)  ", text)}
+    assert len(rows) == 5 and rows > {"dgx2 gpu2", "dgx2 gpu3", "dgx7 gpu0", "dgx7 gpu1"}
+
+
 def test_names_stay_text_in_the_terminal(cluster):
     for args in [206], ["--since", 0]:
         text = report("-a", cluster.dir, *args).stdout

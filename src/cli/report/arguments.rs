@@ -1,9 +1,11 @@
-//! The paths and user names of `hwperf report`, as people type them.
+//! The paths, user names and node names of `hwperf report`, as people type them.
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use nix::unistd::User;
+
+use crate::slurm::hostlist;
 
 /// The shell makes several words of `-a nodes/gpu*`, and this gives each its own `-a`. The parser
 /// cannot take them all as paths, since the job may follow as well.
@@ -34,6 +36,14 @@ pub fn matches(path: &Path) -> Vec<PathBuf> {
     let pattern = path.to_str().filter(|_| !path.exists()).and_then(|text| glob::glob(text).ok());
     let found = Vec::from_iter(pattern.into_iter().flatten().flatten());
     if found.is_empty() { vec![path.into()] } else { found }
+}
+
+/// Those of one `--node`.
+pub type NodeNames = Vec<String>;
+
+pub fn node_names(list: &str) -> Result<NodeNames, &'static str> {
+    let names = hostlist::expand(list).filter(|names| !names.is_empty());
+    names.ok_or("expected names as Slurm writes them, such as n1,gpu[01-04]")
 }
 
 /// `Ada` also stands for `ada`, unless it is a user of its own.

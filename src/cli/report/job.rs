@@ -67,7 +67,7 @@ impl JobRequest<'_> {
                 Figures::Saved(Box::new(ranking.summary(row)?))
             }
         };
-        let mut single = Single { figures, runs, recordings: Vec::new(), notes };
+        let mut single = Single { figures, runs, recordings: Vec::new(), notes, most_rows: None };
         let of_name = single.summary().job.as_ref().and_then(|job| self.note_on_name(job));
         let logged = single.assessment().map(|it| inputs.archived.nodes_logged(it.run.span));
         let of_nodes = single.summary().job.as_ref().and_then(|job| note_on_nodes(job, logged));

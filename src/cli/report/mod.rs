@@ -20,6 +20,7 @@ use crate::report::read::{Query, Subject};
 use crate::report::run::Ending;
 use crate::report::show::{Gaps, Report, ReportContent, Single, csv, json, page, terminal};
 use crate::report::{Settings, TimeSpan};
+use arguments::NodeNames;
 pub use arguments::flag_each_archive;
 use inputs::{Inputs, JobFilter};
 use job::JobRequest;
@@ -101,13 +102,18 @@ pub struct Options {
     #[arg(long)]
     ended: bool,
 
-    /// How many rows of a ranking to show; JSON and CSV have them all [default: 20, or all of an array]
+    /// How many rows of each table to show; JSON and CSV have them all [default: 20 of a ranking, else all]
     #[arg(long, value_name = "N", conflicts_with = "one_job")]
     top: Option<usize>,
 
     /// Report the nodes, not the jobs, even with --since
     #[arg(long, conflicts_with_all = ["one_job", "user", "cluster", "array", "csv"])]
     whole: bool,
+
+    /// As --whole, for only these nodes, such as n1,gpu[01-04]; may be repeated
+    #[arg(long, value_name = "NODES", value_parser = arguments::node_names,
+        conflicts_with_all = ["one_job", "user", "cluster", "array", "csv"])]
+    node: Vec<NodeNames>,
 
     /// Which of a robot's recordings, from 1, or all for their sum [default: the last]
     #[arg(long, value_name = "N", conflicts_with_all = ["one_job", "user", "cluster", "array", "csv"])]
@@ -127,7 +133,7 @@ pub struct Options {
 
     /// Save in this directory the ranking of each past day that it lacks, as DATE.json
     #[arg(long, value_name = "DIR", conflicts_with_all = [
-        "one_job", "user", "cluster", "array", "ended", "top", "whole", "recording", "json", "csv", "html",
+        "one_job", "user", "cluster", "array", "ended", "top", "whole", "node", "recording", "json", "csv", "html",
     ])]
     save: Option<PathBuf>,
 
@@ -214,7 +220,7 @@ impl Request<'_> {
             return Err("--ended needs a job or --array".into());
         }
         let needs_jobs = !filter.is_empty() || options.csv;
-        let is_of_nodes = options.whole || options.recording.is_some();
+        let is_of_nodes = options.whole || options.recording.is_some() || !options.node.is_empty();
         let subject = match &filter.job {
             Some(name) => Subject::Job(name.clone()),
             None if needs_jobs || options.since.is_some() && !is_of_nodes => Subject::AllJobs,
@@ -243,9 +249,10 @@ impl Request<'_> {
     fn read(&self, subject: Subject) -> Result<Inputs, Box<dyn Error>> {
         let has_charts = self.options.html.is_some() && subject != Subject::AllJobs;
         let splits_recordings = self.options.recording != Some(RecordingChoice::All);
+        let nodes = self.options.node.concat();
         Inputs::read(
             &self.paths,
-            &Query { subject, window: self.period, has_charts, splits_recordings },
+            &Query { subject, window: self.period, has_charts, splits_recordings, nodes },
         )
     }
 
@@ -257,6 +264,7 @@ impl Request<'_> {
     fn nodes(&self, inputs: &mut Inputs) -> Result<Report, Box<dyn Error>> {
         let runs = inputs.archived.take_wholes();
         let single = recording::pick(runs, self.options.recording, &self.settings)?;
+        let single = Single { most_rows: self.options.top, ..single };
         let nodes_not_logged = inputs.archived.nodes_not_logged(single.span());
         let gaps = Gaps { faults: inputs.faults.clone(), nodes_not_logged, caveats: Vec::new() };
         Ok(Report { content: ReportContent::Single(Box::new(single)), gaps })

@@ -59,5 +59,5 @@ pub fn pick(
         ));
     }
     let figures = Figures::Archived(Box::new(Assessment::of(runs.swap_remove(place), settings)));
-    Ok(Single { figures, runs: Vec::new(), recordings, notes })
+    Ok(Single { figures, runs: Vec::new(), recordings, notes, most_rows: None })
 }

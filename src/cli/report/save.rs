@@ -35,6 +35,7 @@ pub fn save_days(
         window,
         has_charts: false,
         splits_recordings: false,
+        nodes: Vec::new(),
     };
     let archived = Inputs::read(paths, &query(TimeSpan::default()))?.archived.span();
     let archived = archived.ok_or("there is no PCP archive to save rankings of")?;

@@ -75,6 +75,8 @@ pub struct Query {
     pub has_charts: bool,
     /// For [`Subject::Nodes`]: if the archives are of one robot, keep its recordings apart.
     pub splits_recordings: bool,
+    /// The hosts to read. With none, all.
+    pub nodes: Vec<String>,
 }
 
 /// Findings are drawn from this many bins, however many were kept, so that every view agrees.
@@ -158,7 +160,9 @@ pub fn read(
     let surveyed = parallel::map(Vec::from_iter(archives), survey, searching, progress)?;
     let surveyed =
         surveyed.into_iter().filter_map(|one| one.map_err(|fault| faults.push(fault)).ok());
-    let mut hosts = Arc::new(ArchivedHost::group(surveyed.collect()));
+    let mut hosts = ArchivedHost::group(surveyed.collect());
+    ArchivedHost::keep_only(&mut hosts, &query.nodes)?;
+    let mut hosts = Arc::new(hosts);
     let splits_recordings = query.splits_recordings && hosts.len() == 1;
     let query = &Query { splits_recordings, ..query.clone() };
 

@@ -136,4 +136,17 @@ impl ReportTable {
             rows: rows.iter().map(row).collect(),
         })
     }
+
+    /// Keeps up to `most` rows in their order: first of all the outlier and those at `places`.
+    pub fn shorten(&mut self, most: usize, places: &[&String]) {
+        if self.rows.len() <= most {
+            return;
+        }
+        self.title += &format!(": {most} of {}", self.rows.len());
+        let mut rows = Vec::from_iter(std::mem::take(&mut self.rows).into_iter().enumerate());
+        rows.sort_by_cached_key(|(_, row)| (!row.is_outlier, !places.contains(&&row.place)));
+        rows.truncate(most);
+        rows.sort_by_key(|&(index, _)| index);
+        self.rows = rows.into_iter().map(|(_, row)| row).collect();
+    }
 }

@@ -78,6 +78,8 @@ pub struct Single {
     pub recordings: Vec<ListedRecording>,
     /// How it differs from what the user may have meant, a sentence each.
     pub notes: Vec<String>,
+    /// How many rows of each table the text and the page show, if not all.
+    pub most_rows: Option<usize>,
 }
 
 #[derive(Serialize)]

@@ -45,6 +45,10 @@ pub fn document(single: &Single, may_lack_nodes: bool) -> Document {
     let [host_lines, board_lines] = [board::host_lines, board::board_lines]
         .map(|lines| single.assessment().map(|it| lines(&it.run)).unwrap_or_default());
     let mut tables = single.assessment().map(tables).unwrap_or_default();
+    if let Some(most) = single.most_rows {
+        let places = Vec::from_iter(summary.findings.iter().flat_map(|finding| &finding.places));
+        tables.iter_mut().for_each(|table| table.shorten(most, &places));
+    }
     tables.extend(board::recordings_table(&single.recordings));
     Document {
         title,

@@ -13,6 +13,7 @@ use rustc_hash::FxHashMap;
 
 use super::MARGIN_SECONDS;
 use crate::report::series::TimeSpan;
+use crate::report::words::some_of;
 pub use files::{FoundFiles, find};
 pub use search::{JobSearch, job_name};
 pub use survey::{SurveyedArchive, survey};
@@ -37,6 +38,24 @@ impl ArchivedHost {
             host
         };
         hosts.into_iter().map(host).collect()
+    }
+
+    /// Keeps all if there are no `names`. Each must be that of a host, with or without its domain.
+    pub fn keep_only(hosts: &mut Vec<Self>, names: &[String]) -> Result<(), String> {
+        let is_named = |host: &Self, name: &String| {
+            let is_short_for = |short: &str, long: &str| {
+                long.split('.').next().is_some_and(|first| first.eq_ignore_ascii_case(short))
+            };
+            host.name.eq_ignore_ascii_case(name)
+                || is_short_for(name, &host.name)
+                || is_short_for(&host.name, name)
+        };
+        hosts.retain(|host| names.is_empty() || names.iter().any(|name| is_named(host, name)));
+        let is_absent = |name: &&String| !hosts.iter().any(|host| is_named(host, name));
+        match &Vec::from_iter(names.iter().filter(is_absent))[..] {
+            [] => Ok(()),
+            absent => Err(format!("there is no archive of {}", some_of(absent))),
+        }
     }
 
     /// A job that is in an archive's last record may be gone from the next one's first, which is
