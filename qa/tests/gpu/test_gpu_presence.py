@@ -125,3 +125,15 @@ def test_a_gpu_that_has_been_unbound_is_not_lost(node):
     (root / "proc/driver/nvidia/gpus/0000:18:00.0").rmdir()
     world.lose(0)
     expect_no_alarm(node, "gpu0 is not bound")
+
+
+@pytest.mark.parametrize("engine", ["embedded", "nvml"])
+def test_a_gpu_that_broke_before_the_agent_started_is_unavailable(node, engine):
+    world, root = node.build(), node.pmcd.dir / "root"
+    describe(root, ["0000:19:00.0", "0000:18:00.0"], is_thor=False)
+    world.lose(0)
+    node.start(engine, states=["degraded"], args=["--sysroot", root])
+    node.wait("gpu.available", "gpu0", 0)
+    assert node.instances("gpu.available")["gpu0"]["id"] == 0x1800
+    world.lose(0, False)
+    node.wait("gpu.temperature", "gpu0", 45)

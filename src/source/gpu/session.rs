@@ -191,8 +191,9 @@ impl GpuSession {
     /// Brings the inventory and the watches up to date. Gives whether any entity has changed.
     fn discover(&mut self, readings: &mut Readings) -> Result<bool> {
         let mut inventory = self.backend.discover()?;
-        inventory.recognise_lost(&mut readings.known_gpus);
         let sysroot = &self.links.context.sysroot;
+        let bound = || driver::gpu_addresses(sysroot).filter(|_| self.is_local);
+        inventory.recognise_lost(&mut readings.known_gpus, bound);
         inventory.note_availability(|address, presence| match presence {
             _ if !self.is_local => presence,
             _ if driver::is_integrated(sysroot, address) => GpuPresence::Integrated,

@@ -196,8 +196,13 @@ impl GpuInventory {
     }
 
     /// Gives a GPU that was lost before this connection the id and labels that it had in the last
-    /// one. `known` has those by handle, and is brought up to date.
-    pub fn recognise_lost(&mut self, known: &mut BTreeMap<u32, Instance>) {
+    /// one. `known` has those by handle, and is brought up to date. A GPU that has never answered
+    /// gets its PCI address from `bound`, which gives those that the kernel's driver has.
+    pub fn recognise_lost(
+        &mut self,
+        known: &mut BTreeMap<u32, Instance>,
+        bound: impl Fn() -> Option<Vec<String>>,
+    ) {
         for index in 0..self.entities.len() {
             let gpu = &self.entities[index];
             if gpu.kind != EntityKind::Gpu {
@@ -208,11 +213,30 @@ impl GpuInventory {
                 known.insert(gpu.handle, gpu.instance.clone());
             } else if let Some(old) = known.get(&gpu.handle).filter(is_free) {
                 self.entities[index].instance = old.clone();
+            } else if gpu.presence == GpuPresence::Lost
+                && let Some(address) = bound().and_then(|bound| self.address_among(index, &bound))
+            {
+                let instance = gpu.instance.clone().label("bus_id", address.to_string());
+                self.entities[index].instance = Instance { id: address.instance_id(), ..instance };
             } else {
                 // Any id would be the wrong one, so it is only mentioned in the source's reason.
                 self.entities[index].kind = EntityKind::System;
             }
         }
+    }
+
+    /// GPUs are numbered in the order of their addresses. That gives one's address, provided that
+    /// there are as many addresses as GPUs, and that it holds for all that have answered.
+    fn address_among(&self, gpu: usize, bound: &[String]) -> Option<PciAddress> {
+        let mut addresses = Vec::from_iter(bound.iter().filter_map(|text| PciAddress::parse(text)));
+        addresses.sort();
+        let is_gpu = |entity: &&Entity| matches!(entity.kind, EntityKind::Gpu | EntityKind::System);
+        let own = Vec::from_iter(self.entities.iter().filter(is_gpu).map(Entity::bus_id));
+        let agrees = |(own, address): (&Option<&str>, &PciAddress)| {
+            own.is_none_or(|own| PciAddress::parse(own) == Some(*address))
+        };
+        let is_in_order = own.len() == addresses.len() && own.iter().zip(&addresses).all(agrees);
+        addresses.get(gpu).copied().filter(|_| is_in_order)
     }
 
     /// Records `hwperf.gpu.available` for each GPU. First `presence` may correct what the backend
@@ -270,7 +294,7 @@ pub fn readable(entities: &[Entity], kind: EntityKind) -> impl Iterator<Item = (
         .filter(move |(_, entity)| entity.kind == kind && entity.is_readable())
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 struct PciAddress {
     domain: u32,
     bus: u8,

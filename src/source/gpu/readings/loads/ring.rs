@@ -48,7 +48,7 @@ impl RingSpan {
 }
 
 impl LoadRing {
-    /// Reads the ring of one `nvmlSamplingType_t`. Gives `None` if it holds no whole window.
+    /// Reads the ring of one `nvmlSamplingType_t`. Gives `None` if it has fewer than two samples.
     pub fn read(device: &Device, kind: u32) -> nvml::Result<Option<Self>> {
         let samples = device.load_samples(kind)?;
         Ok(Self::new(&samples, (Instant::now(), stamp_now())))
@@ -60,11 +60,12 @@ impl LoadRing {
         let gaps = || samples.windows(2).map(|pair| between(pair[0].stamp, pair[1].stamp));
         let mut sorted: Vec<Duration> = gaps().flatten().collect();
         sorted.sort_unstable();
-        let window = *sorted.get(sorted.len() / 2).filter(|&&gap| gap <= LONGEST_WINDOW)?;
+        let window =
+            *sorted.get(sorted.len().checked_sub(1)? / 2).filter(|&&gap| gap <= LONGEST_WINDOW)?;
 
         let (mut windows, mut end_age) = (Vec::with_capacity(samples.len()), Duration::ZERO);
-        for (sample, gap) in samples[1..].iter().rev().zip(gaps().rev()) {
-            let start_age = end_age + gap.filter(|&gap| gap <= 2 * window).unwrap_or(window);
+        for (sample, gap) in samples.iter().rev().zip(gaps().rev().chain([None])) {
+            let start_age = end_age + gap.filter(|&gap| gap <= window * 3 / 2).unwrap_or(window);
             let percent = match sample.percent {
                 percent @ 1..100 => f64::from(percent) + TRUNCATED_PERCENT,
                 percent @ (0 | 100) => f64::from(percent),
@@ -217,9 +218,9 @@ mod tests {
     #[test]
     fn each_window_counts_once_whatever_the_gpus_clock_says() {
         for gaps in [&[50][..], &[1000], &[12_300], &[30, 7770, 410, 12_300, 190]] {
-            for offset in [0, -3000, -100, 150, 3_600_000, -WALL_MS] {
+            for offset in [0, -3000, -100, 150, 3_600_000, 7_200_000 - WALL_MS] {
                 for step in [0, -3_600_000, -3000, 3000] {
-                    let clock = |ms| WALL_MS + 3_700_000 * i64::from(offset < -3000) + offset + ms;
+                    let clock = |ms| WALL_MS + offset + ms;
                     let seconds = counted(gaps, |ms| clock(ms) + step * i64::from(ms > 100_000));
                     assert!((seconds - 90.0).abs() < 1e-6, "{gaps:?} {offset} {step}: {seconds}");
                 }
@@ -229,6 +230,15 @@ mod tests {
                 assert!((seconds - 90.0).abs() < 0.46, "{gaps:?} {drift}: {seconds}");
             }
         }
+    }
+
+    #[test]
+    fn a_ring_that_skips_idle_windows_counts_each_sample_as_one() {
+        let (samples, now) =
+            (samples([0, 200, 600, 800, 5000].map(|ms| (ms, 100))), Instant::now());
+        let ring = LoadRing::new(&samples, (now, WALL_MS * 1000)).unwrap();
+        let (span, _) = RingCursor::default().advance(&ring, Duration::from_secs(10), now);
+        assert_eq!(ring.busy(&span), Duration::from_secs(1));
     }
 
     #[test]
