@@ -81,7 +81,7 @@ pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) ->
     candidates
         .into_iter()
         .map(|name| (strsim::osa_distance(&word, &name.to_lowercase()), name))
-        .filter(|(edits, name)| 2 * edits <= name.len().max(word.len()))
+        .filter(|(edits, name)| 2 * edits <= name.chars().count().max(word.chars().count()))
         .min()
         .map(|(_, name)| name)
 }
@@ -133,6 +133,7 @@ mod tests {
     fn suggests_only_near_words() {
         assert_eq!(nearest("Presest", ["events", "presets"]), Some("presets"));
         assert_eq!(nearest("zzz", ["events", "presets"]), None);
+        assert_eq!(nearest("ааааааа", ["events", "presets"]), None);
     }
 
     #[test]
