@@ -59,11 +59,18 @@ class Rate:
     gap: str
     help: str
 
+    def __post_init__(self) -> None:
+        self.divisor, _, devices = self.divisor.partition("/")
+        # The gauges whose difference is the number of devices that the divisor is summed over.
+        self.devices = [f"hwperf.{name}" for name in devices.split("-") if name]
+
     def value(self) -> str:
         if not self.divisor:
             return f"{self.factor} * rate(hwperf.{self.count})"
         factor = f'mkconst({self.factor}, units="{self.cancels}")' if self.cancels else self.factor
         scale = "" if factor == "1" else f" * {factor}"
+        if self.devices:
+            scale = f" * ({' - '.join(self.devices)}){scale}"
         return f"delta(hwperf.{self.count}) / delta(hwperf.{self.divisor}){scale}"
 
     def is_valid(self) -> str:
@@ -78,7 +85,8 @@ class Rate:
             "profiling": agree(f"{profiling}.enabled", f"{profiling}.covered"),
         }[self.gap]
         same_run = SAME_RUN if self.name.startswith("job.") else ""
-        return " && ".join(filter(None, [f"delta(hwperf.{rose}", no_gap, same_run]))
+        steady = [" > ".join(self.devices), *(f"delta({name}) == 0" for name in self.devices)]
+        return " && ".join(filter(None, [f"delta(hwperf.{rose}", no_gap, same_run, *steady]))
 
     def formula(self, checks_preset: bool) -> str:
         plain = only_if(self.value(), self.is_valid())

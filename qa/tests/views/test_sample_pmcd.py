@@ -66,7 +66,7 @@ def test_each_rate_has_the_name_and_value_that_pcp_gives_it(node):
     assert len({name.split("-")[0] for name in theirs}) > 30
     for name, value in theirs.items():
         # The two clients' intervals differ, and GPUs are read a few times in each.
-        slack = 0.25 if "coverage" in name or name.startswith("hwrate.job.gpu.watts") else 0.02
+        slack = 0.25 if "coverage" in name else 0.02
         assert ours[name] == pytest.approx(value, rel=slack), name
 
 

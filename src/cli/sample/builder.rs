@@ -119,8 +119,10 @@ impl SampleBuilder {
         wanted.extend(self.job.iter().flat_map(JobFilter::ids));
         for column in &self.columns {
             wanted.insert(column.metric);
-            if let Divisor::Counter(divisor) = column.divisor {
-                wanted.insert(divisor);
+            match column.divisor {
+                Divisor::Counter(divisor) => wanted.extend([divisor]),
+                Divisor::PerDevice { time, all, shared } => wanted.extend([time, all, shared]),
+                Divisor::Nothing | Divisor::Elapsed => {}
             }
         }
         let fetched = self.reader.fetch(&Vec::from_iter(wanted));
@@ -256,6 +258,14 @@ impl FetchPair<'_> {
             Divisor::Nothing => (self.now.values.get(&(column.metric, instance))?.as_f64()?, 1.0),
             Divisor::Elapsed => (growth()?, self.elapsed().as_secs_f64()),
             Divisor::Counter(divisor) => (growth()?, self.growth(divisor, instance)?),
+            Divisor::PerDevice { time, all, shared } => {
+                let devices = |fetched: &FetchedValues| {
+                    let count = |metric| fetched.values.get(&(metric, instance))?.as_f64();
+                    Some(count(all)? - count(shared)?).filter(|&devices| devices > 0.0)
+                };
+                let steady = devices(self.now).filter(|&now| devices(self.before) == Some(now))?;
+                (growth()?, self.growth(time, instance)? / steady)
+            }
         })
     }
 

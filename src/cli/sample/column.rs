@@ -38,6 +38,12 @@ pub enum Divisor {
     Nothing,
     Elapsed,
     Counter(MetricId),
+    /// A time counter that is summed over `all` less `shared` devices, divided by their number.
+    PerDevice {
+        time: MetricId,
+        all: MetricId,
+        shared: MetricId,
+    },
 }
 
 impl Column {
@@ -54,6 +60,13 @@ impl Column {
                 base_unit.factor /= BaseUnit::of(clock.unit.name()).factor;
             }
         }
+        // A job's GPU energy is read only now and then, so it needs a time of the same reading.
+        if metric.name == "hwperf.job.gpu.energy"
+            && let Some(rate) = rates::definitions().find(|rate| rate.count == "job.gpu.energy")
+            && let Some(watts) = Self::of_rate(&rate, catalog)
+        {
+            (divisor, base_unit) = (watts.divisor, watts.base_unit);
+        }
         let adds_up = divisor != Divisor::Nothing && base_unit.unit != "%";
         let name = metric.name.to_string();
         Self { name, indom: metric.indom, metric: metric.id, divisor, base_unit, adds_up }
@@ -64,7 +77,13 @@ impl Column {
         let find = |name| Some(&catalog.named(&format!("hwperf.{name}"))?.metric);
         let count = find(rate.count)?;
         let (divisor, factor) = match rate.divisor {
-            Some(divisor) => (Divisor::Counter(find(divisor)?.id), rate.factor),
+            Some(divisor) => {
+                let ids = divisor.split(['/', '-']).map(|name| Some(find(name)?.id));
+                match ids.collect::<Option<Vec<_>>>()?[..] {
+                    [time, all, shared] => (Divisor::PerDevice { time, all, shared }, rate.factor),
+                    ref ids => (Divisor::Counter(ids[0]), rate.factor),
+                }
+            }
             None => (Divisor::Elapsed, rate.factor * BaseUnit::of(count.unit.name()).factor),
         };
         Some(Self {
