@@ -116,7 +116,7 @@ def test_the_manuals_queries_work_as_written(site):
     expected = [
         whole(160),
         each("socket", 200, 200),
-        each("instname", 250.5, 250.5),
+        each("instname", 250.5, 250.5, 250.5),
         ("instname", {"gpu1": 60}),
     ]
     for query, planted in zip(found, expected, strict=True):
