@@ -27,7 +27,7 @@ const DUTY: u32 = 20;
 /// The most that one round of readings counts against [`DUTY`]. If a round seems to take longer,
 /// the thread was not running for most of it.
 const LONGEST_ROUND: Duration = Duration::from_millis(25);
-/// The longest that a fetch waits for the jobs to be read. `Source` and docs/jobs.md promise it.
+/// The longest that a fetch waits for the jobs to be read. The trait `Source` promises it.
 const FETCH_LIMIT: Duration = Duration::from_millis(50);
 
 struct MeteredJob {
