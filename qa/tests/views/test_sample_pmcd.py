@@ -101,6 +101,18 @@ def test_a_restart_of_the_agent_does_not_end_a_job(pmcd):
         process.kill()
 
 
+def test_it_goes_on_when_its_last_row_has_gone(pmcd):
+    job = fake_job(pmcd.dir / "batch/job_1")
+    pmcd.start(f'{cuda.NO_OTHER_SOURCES}[jobs]\ncgroups = ["{pmcd.dir}/batch/*"]')
+    wait_for(lambda: pmcd.values("hwperf.job.cpu.count"), "the job")
+    with running(pmcd, "job.cpu.count") as process:
+        samples = map(by_name, process.stdout)
+        assert any(samples)
+        job.rename(pmcd.dir / "gone")
+        assert not all(samples)
+        process.kill()
+
+
 def test_a_lock_that_cannot_be_seen_is_not_called_free(pmcd):
     pmcd.start(cuda.NO_OTHER_SOURCES)
     with pmcd.lockfile.open() as lock, ExitStack() as stack:

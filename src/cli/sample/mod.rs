@@ -265,8 +265,10 @@ pub fn run(mut options: Options) -> CommandResult {
         left -= 1;
         let is_released = condition.held.as_ref().is_some_and(|held| !held.is_empty());
         let has_failed = left == 0 && !builder.has_read() && !is_released;
-        let may_get_values =
-            has_live_hardware(condition) || sample.jobs == Some(JobPresence::Unknown);
+        // Rows that were there may come back: the agent may be stopping, or have no job just now.
+        let may_get_values = builder.has_read()
+            || has_live_hardware(condition)
+            || sample.jobs == Some(JobPresence::Unknown);
         // Scripts get a record for every sample.
         let is_hopeless = sample.tables.is_empty() && is_answering && !may_get_values;
         if !is_hopeless && (!has_failed || options.csv || options.json) {
