@@ -56,8 +56,8 @@ fn walk(reached: &mut PathBuf, path: &Path, links_left: &mut usize) -> io::Resul
     Ok(())
 }
 
-/// PCP's run directory belongs to PCP's own user, who runs pmcd and so starts the agent. Like a
-/// sticky directory it may be passed through, and what lies in it is still checked.
+/// PCP's run directory belongs to PCP's own account, which is no ordinary user, and SELinux allows
+/// the lockfile nowhere else under `/run`. So it may be passed through. What lies in it is checked.
 fn is_run_dir(metadata: &Metadata) -> bool {
     let is_same = |other: Metadata| (other.dev(), other.ino()) == (metadata.dev(), metadata.ino());
     metadata.is_dir()
