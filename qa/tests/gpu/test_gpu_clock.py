@@ -66,3 +66,12 @@ def test_with_sampled_busy_time_the_parts_make_the_whole(node):
     [whole], [own], [rest] = (values.values() for values in served.values())
     # The processes' totals may be published a round before the GPU's.
     assert (own, rest) == (pytest.approx(whole, rel=0.1), 0)
+
+
+def test_a_gpu_that_enters_mig_mode_is_not_left_sampled(node):
+    world = node.build(gpus=1)
+    gpu_faults.fail(world, "nvmlDeviceGetSamples", 3)
+    node.start("nvml")
+    node.wait_for_reason("busy time is sampled")
+    world.mig(0, {1: ("3g.40gb", 30)})
+    node.wait("source.reason", "gpu", lambda reason: "sampled" not in reason)

@@ -99,7 +99,8 @@ impl Handover {
         entities: &[Entity],
         now: Instant,
     ) {
-        if self.permit.is_none() || !self.gate.is_open() {
+        // If a lock has come during the round, its samples still count: they are the last ones.
+        if self.permit.is_none() {
             samples.retain(|sample| !fields::is_profiling(sample.field));
             return;
         }

@@ -231,6 +231,10 @@ impl LoadTotals {
             }
             Ok(None) if is_idle => (self.failures, self.lacks_ring[KERNELS]) = (0, false),
             Err(error) if error.is_lost() || error.needs_reset() => return None,
+            // A GPU in MIG mode has no utilisation of either kind.
+            Err(error) if error.is_unsupported() && device.is_some() && share.is_none() => {
+                self.lacks_ring = ByLoad::default();
+            }
             Err(error) if error.is_unsupported() => {}
             _ if self.failures >= MOST_RETRIES => {}
             _ => {
@@ -243,7 +247,6 @@ impl LoadTotals {
         self.was_ring_empty = is_empty;
         let from = self.counted_until.replace(now).filter(|&from| now - from <= longest_sampled);
         let from = from.unwrap_or(now);
-        // A GPU in MIG mode has no utilisation of either kind.
         self.lacks_ring[KERNELS] |= share.is_some() && !is_empty;
         let busy = (now - from).mul_f64(share.unwrap_or(0.0));
         Some(LoadSpan { from, until: now, busy, in_ring: None })

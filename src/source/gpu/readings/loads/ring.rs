@@ -217,7 +217,7 @@ mod tests {
 
     #[test]
     fn each_window_counts_once_whatever_the_gpus_clock_says() {
-        for gaps in [&[50][..], &[1000], &[12_300], &[30, 7770, 410, 12_300, 190]] {
+        for gaps in [&[170][..], &[1000], &[12_300], &[30, 7770, 410, 12_300, 190]] {
             for offset in [0, -3000, -100, 150, 3_600_000, 7_200_000 - WALL_MS] {
                 for step in [0, -3_600_000, -3000, 3000] {
                     let clock = |ms| WALL_MS + offset + ms;
