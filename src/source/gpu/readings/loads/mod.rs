@@ -179,6 +179,8 @@ struct LoadTotals {
     cursor: RingCursor,
     /// Whether the ring was empty in the last span, as that of an idle GB10 is.
     was_ring_empty: bool,
+    /// Busy time that did not fit in its span, and goes into the next ones.
+    carried: Duration,
     ring_offset: Option<f64>,
     enabled: Duration,
     busy: ByLoad<Duration>,
@@ -260,15 +262,15 @@ impl LoadTotals {
         self.ring_offset = Some(ring.offset());
         let last = self.counted_until.unwrap_or(now - self.lag);
         let until = *self.counted_until.insert(last.max(now - self.lag));
-        let (in_ring, covered) = self.cursor.advance(ring, until - last, now);
         let was_idle = std::mem::take(&mut self.was_ring_empty) && until - last <= longest_idle;
+        // All that a ring holds after being empty is new.
+        let elapsed = if was_idle { ring.length() } else { until - last };
+        let (in_ring, covered) = self.cursor.advance(ring, elapsed, now);
         let from = if was_idle { last } else { until - covered };
-        LoadSpan {
-            from,
-            until,
-            busy: ring.busy(&in_ring).min(until - from),
-            in_ring: Some(in_ring),
-        }
+        let found = self.carried + ring.busy(&in_ring);
+        let busy = found.min(until - from);
+        self.carried = (found - busy).min(3 * self.lag);
+        LoadSpan { from, until, busy, in_ring: Some(in_ring) }
     }
 
     /// Adds a span to the totals of all four loads. Each further ring costs a call, so it is read
