@@ -1,7 +1,7 @@
 """A robot's flights, archived as examples/robot/pmlogger.conf has them logged."""
 
 import re
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -61,11 +61,15 @@ def intervals() -> dict[str, int]:
 
 def samples(seconds: int, story: Callable[[int], Second], boot: str) -> Iterator[Sample]:
     """Every metric's values, for each second from 0."""
-    total, idle = Counter[str](), Counter[Instance]()
+    total, idle = defaultdict[str, float](float), defaultdict[Instance, float](float)
     for age in range(seconds + 1):
         now = story(age)
-        total.update(time=1, gpu=now.gpu_load, joules=now.watts, throttled=now.throttle_state > 0)
-        idle.update({(cpu, f"cpu{cpu}"): 1 - load for cpu, load in enumerate(now.cpu_loads)})
+        total["time"] += 1
+        total["gpu"] += now.gpu_load
+        total["joules"] += now.watts
+        total["throttled"] += now.throttle_state > 0
+        for cpu, load in enumerate(now.cpu_loads):
+            idle[cpu, f"cpu{cpu}"] += 1 - load
         singular: dict[str, float | str] = {
             "boot": boot,
             "pid": 400,
