@@ -73,13 +73,15 @@ def test_every_derived_metric_binds_and_has_help(server):
 
 
 def test_the_default_groups_hold_every_operand(server, archives):
+    """The exception is each CPU's top-down, which is archived only if the config names it."""
     assert "Warning" not in server.log("pmlogger")
     logged = set(server.run("pminfo", "-a", archives[server], "hwperf").stdout.split())
     users = [file for file in CONFIG.glob("*/*") if file.parent.name in CLIENTS]
     text = "".join(re.sub(r"(?m)^(#|rule).*", "", file.read_text()) for file in users)
     text = re.sub(r"\(oneline\).*", "", text)
     text = re.sub(r'(?s)help\s*=\s*".*?";', "", text)
-    assert set(re.findall(r"hwperf(?:\.\w+)+", text)) - logged == set()
+    missing = set(re.findall(r"hwperf(?:\.\w+)+", text)) - logged
+    assert {name.rpartition(".")[0] for name in missing} == {"hwperf.cpu.topdown"}
 
 
 def test_the_optional_groups_name_real_metrics(server):
