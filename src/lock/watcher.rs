@@ -16,6 +16,7 @@ use super::observe::table::LockTable;
 use super::observe::target::Target;
 use super::protocol::{FileRole, Marks, Resource, Resources};
 use super::record::holders::HoldEvent;
+use super::record::users;
 use super::state::{Actions, Event, State, step};
 use crate::os::rate_limit::RateLimit;
 use crate::os::thread;
@@ -277,6 +278,7 @@ impl WatcherThread {
         // Fetches wait for this mutex, so the old lists are freed after it is unlocked.
         let mut stats = self.control.stats.lock();
         std::mem::swap(&mut stats.holders, &mut holders);
+        users::keep_rising(&mut users, &stats.users, Instant::now());
         std::mem::swap(&mut stats.users, &mut users);
     }
 

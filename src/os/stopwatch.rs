@@ -29,6 +29,11 @@ impl Stopwatch {
         Some(run)
     }
 
+    /// Makes the total no less than `least`.
+    pub fn raise_to(&mut self, least: Duration, now: Instant) {
+        self.ended += least.saturating_sub(self.total(now));
+    }
+
     pub fn is_running(&self) -> bool {
         self.since.is_some()
     }

@@ -1,5 +1,6 @@
 //! How often and for how long each user has held the lock.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -87,5 +88,42 @@ impl UserRecords {
                 && (record.time.is_running() || now < record.last_held + NAME_WAIT)
         };
         self.list.iter().filter(is_wanted).filter_map(|record| record.uid).collect()
+    }
+}
+
+/// Gives each user at least the time that the `served` records show `now`. A step ends a hold as of
+/// its own start, and until its records are published, fetches see that hold's time running on.
+pub fn keep_rising(records: &mut [UserRecord], served: &[UserRecord], now: Instant) {
+    let served = BTreeMap::from_iter(served.iter().map(|user| (user.uid, user.time.total(now))));
+    for record in records {
+        if let Some(&least) = served.get(&record.uid) {
+            record.time.raise_to(least, now);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_time_that_was_served_is_not_taken_back_when_the_end_of_its_hold_is_published() {
+        let (start, user) = (Instant::now(), Some(1000));
+        let at = |milliseconds| start + Duration::from_millis(milliseconds);
+        let (mut records, mut served) = (UserRecords::default(), Vec::new());
+        let mut publish = |records: &UserRecords, now| {
+            let mut list = records.list.clone();
+            keep_rising(&mut list, &served, now);
+            served = list;
+            served[0].time.total(now).as_millis()
+        };
+        records.start(user, at(0), at(0));
+        assert_eq!(publish(&records, at(1)), 1);
+        records.stop(user, at(100));
+        assert_eq!(publish(&records, at(105)), 105);
+        assert_eq!(publish(&records, at(150)), 105);
+        // The excess does not add up over holds.
+        records.start(user, at(200), at(200));
+        assert_eq!(publish(&records, at(210)), 110);
     }
 }
