@@ -81,7 +81,9 @@ class Site:
         csv = pmcd.dir / "counters.csv"
         csv.write_text(OWN_CSV)
         keys = f'interval = "1s"\nfields = ["default"]\nfields_csv = "{csv}"'
-        pmcd.write_config(node.config.replace('interval = "50ms"', keys))
+        # Command names reach the page too, since they are the hardest text for it.
+        privacy = "[privacy]\nshow_without_credentials = true\n"
+        pmcd.write_config(node.config.replace('interval = "50ms"', keys) + privacy)
         wait_for(lambda: "driver_version" in pmcd.pminfo("-l", "hwperf.gpu.power"), "the CSV")
         node.gpus.xid(0, 13)
 
