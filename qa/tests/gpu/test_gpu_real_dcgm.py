@@ -201,7 +201,11 @@ def test_a_lost_gpu(node, dcgm):
     node.wait("gpu.available", "gpu1", 0)
     node.wait("gpu.temperature", "gpu0", 45)
     assert node.value("gpu.temperature", "gpu1") is None
-    assert node.instances("gpu.available") == before
+    after = node.instances("gpu.available")
+    # The injected NVML has no ring, so busy time is sampled, and a lost GPU has nothing to sample.
+    for labels in *before.values(), *after.values():
+        labels.pop("busy_time", None)
+    assert after == before
 
 
 def test_a_frozen_and_then_restarted_engine(node, dcgm):
