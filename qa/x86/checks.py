@@ -197,6 +197,13 @@ CHECKS = [
 ]
 
 
+def restore_defaults(pmcd: Pmcd) -> None:
+    """Waits for the reload, since a job that starts during it loses some coverage."""
+    loads = pmcd.value("hwperf.config.loads")
+    pmcd.write_config("")
+    wait_for(lambda: pmcd.value("hwperf.config.loads") != loads, "the reload")
+
+
 def main(server_name: str, *chosen: str) -> int:
     server, failures = SERVERS[server_name], 0
     os.sched_setaffinity(0, {0, 1})
@@ -213,8 +220,7 @@ def main(server_name: str, *chosen: str) -> int:
                 traceback.print_exc()
                 failures, outcome = failures + 1, "FAILED"
             if pmcd.config.read_text():
-                pmcd.write_config("")
-                wait_for(lambda: pmcd.value("hwperf.config.presets") == "default", "the reload")
+                restore_defaults(pmcd)
             print(f"{check.__name__:36}{outcome:7}{time.monotonic() - started:4.0f} s", flush=True)
     print(f"test result: - {len(checks) - failures} passed; {failures} failed; 0 ignored")
     return 1 if failures else 0
