@@ -132,6 +132,8 @@ def test_a_moved_lockfile_is_found_without_the_config_and_by_its_old_name(agent)
 
 
 def test_with_no_word_of_the_agent_an_unreadable_config_is_a_failure(agent):
+    # The agent has written its file once it has answered.
+    agent.tool("status")
     agent.halt()
     agent.config.chmod(0o600)
     assert tool_as(agent, NOBODY, "lock", "true").returncode == 0
