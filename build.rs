@@ -65,7 +65,7 @@ fn bindings() -> bindgen::Bindings {
         .allowlist_function("pmdaSet(ResultCallBack|EndContextCallBack|CommFlags)")
         .allowlist_type("hwperf_result|pmValueSet|pmInResult|pmProfile|pmInDomProfile")
         .allowlist_var("PM_(ERR|TYPE|SEM|VAL|TEXT|LABEL|PROFILE)_.*|PMCD_.*_CHANGE")
-        .allowlist_var("PMNS_(LEAF|NONLEAF)_STATUS|PMDA_(INTERFACE_7|FLAG_AUTHORIZE|ATTR_USERID)")
+        .allowlist_var("PMNS_(LEAF|NONLEAF)_STATUS|PMDA_(INTERFACE_7|FLAG_AUTHORIZE|ATTR_.*ID)")
         .default_macro_constant_type(bindgen::MacroTypeVariation::Signed)
         .derive_default(true)
         .generate_comments(false)

@@ -10,6 +10,7 @@ use super::namespace::Namespace;
 use crate::metric::{
     Catalog, Entry, Indom, Instance, Listing, NamespaceChanges, PrivateName, Provider, Values,
 };
+use crate::os::process;
 use crate::privacy;
 use crate::source::Fetch;
 
@@ -20,22 +21,34 @@ pub struct Dispatcher {
     label_revision: u64,
     gaps_ended: u64,
     fetch: Fetch,
-    /// The uid of each connected client that has credentials.
-    users: FxHashMap<i32, u32>,
+    /// The connected clients of which pmcd has said anything.
+    clients: FxHashMap<i32, Credentials>,
+}
+
+#[derive(Default)]
+struct Credentials {
+    uid: Option<u32>,
+    /// pmproxy connects as its own user for any caller, so its uid says nothing of who is asking.
+    is_proxy: bool,
 }
 
 impl Dispatcher {
     pub(super) fn new(agent: Arc<AgentState>) -> Self {
         let namespace = agent.namespace.current();
-        let (fetch, users) = (Fetch::begin(None), FxHashMap::default());
+        let (fetch, clients) = (Fetch::begin(None), FxHashMap::default());
         let mut dispatcher =
-            Self { agent, namespace, label_revision: 0, gaps_ended: 0, fetch, users };
+            Self { agent, namespace, label_revision: 0, gaps_ended: 0, fetch, clients };
         dispatcher.refresh();
         dispatcher
     }
 
+    /// The user who is asking, if that is known.
+    fn user_of(&self, client: i32) -> Option<u32> {
+        self.clients.get(&client).filter(|credentials| !credentials.is_proxy)?.uid
+    }
+
     fn may_serve(&self, name: PrivateName, client: i32) -> bool {
-        privacy::may_serve(name, self.users.contains_key(&client))
+        privacy::may_serve(name, self.user_of(client).is_some())
     }
 }
 
@@ -71,8 +84,7 @@ impl Provider for Dispatcher {
 
     fn begin_fetch(&mut self, client: Option<i32>) {
         self.fetch = Fetch::begin(client);
-        self.fetch.is_unprivileged =
-            client.is_some_and(|client| self.users.get(&client) != Some(&0));
+        self.fetch.is_unprivileged = client.is_some_and(|client| self.user_of(client) != Some(0));
     }
 
     fn read(&self, entry: &Entry, out: &mut Values) {
@@ -93,12 +105,17 @@ impl Provider for Dispatcher {
         self.fetch.end();
     }
 
-    fn client_identified(&mut self, client: i32, uid: u32) {
-        self.users.insert(client, uid);
+    fn client_has_user(&mut self, client: i32, uid: u32) {
+        self.clients.entry(client).or_default().uid = Some(uid);
+    }
+
+    fn client_has_pid(&mut self, client: i32, pid: u32) {
+        let name = process::read_name(format!("/proc/{pid}"));
+        self.clients.entry(client).or_default().is_proxy = name.as_deref() == Some("pmproxy");
     }
 
     fn client_closed(&mut self, client: i32) {
-        self.users.remove(&client);
+        self.clients.remove(&client);
         self.agent.sources.iter().for_each(|source| source.client_closed(client));
     }
 }

@@ -32,7 +32,10 @@ pub trait Provider {
     fn end_fetch(&mut self);
 
     /// pmcd vouches for the client's user. It says nothing of a client without credentials.
-    fn client_identified(&mut self, client: i32, uid: u32);
+    fn client_has_user(&mut self, client: i32, uid: u32);
+
+    /// pmcd knows the process of a client on its Unix socket. This may come before or after the user.
+    fn client_has_pid(&mut self, client: i32, pid: u32);
 
     fn client_closed(&mut self, client: i32);
 }

@@ -3,6 +3,7 @@
 import re
 import shutil
 import subprocess
+import urllib.request
 from contextlib import ExitStack
 
 import pytest
@@ -13,7 +14,7 @@ from harness.downloads import Unavailable
 from harness.gpu import World
 from harness.jetson import Board
 from harness.pmcd import Pmcd
-from harness.prometheus import address
+from harness.prometheus import address, pmproxy
 
 OTHER = 60_417
 # The names that a user has given to a holder of the lock, a job, and processes of three sources.
@@ -161,6 +162,21 @@ def test_without_hidepid_only_clients_without_credentials_lack_the_commands(site
     node.run(0, "mount", "-o", "remount,hidepid=1", "/proc")
     wait_for(lambda: not secrets(node.served()), "the new option to be seen")
     assert not secrets(node.served_over_tcp() + node.status(OTHER, "--json"))
+
+
+def test_pmproxy_does_not_lend_its_credentials_to_its_callers(site):
+    node = site("rw").start()
+    with pmproxy(node.pmcd) as port:
+        query = f"hostspec={node.pmcd.host}&names=hwperf.lock.holder.command,hwperf.lock.holder.pid"
+
+        def page():
+            with urllib.request.urlopen(f"http://127.0.0.1:{port}/metrics?{query}") as answer:
+                return answer.read().decode()
+
+        assert node.pmcd.host.startswith("unix:")
+        assert f'instname="{node.holder.pid}"' in page() and not secrets(page())
+        node.configure("show_without_credentials = true")
+        assert secrets(page()) == {HOLDER}
 
 
 def test_a_jetsons_processes_have_no_names_where_inits_proc_has_hidepid(pmcd):

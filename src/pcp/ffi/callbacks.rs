@@ -163,7 +163,7 @@ unsafe extern "C" fn refuse_store(_: *mut sys::hwperf_result, _: *mut sys::pmdaE
     sys::PM_ERR_PERMISSION
 }
 
-/// pmcd has a client's uid from the kernel, on its Unix socket, or from SASL.
+/// pmcd has a client's uid and pid from the kernel, on its Unix socket, or the uid from SASL.
 unsafe extern "C" fn attribute(
     client: c_int,
     key: c_int,
@@ -173,11 +173,13 @@ unsafe extern "C" fn attribute(
 ) -> c_int {
     // SAFETY: see the top of the file.
     let value = unsafe { c_slice(value.cast::<u8>(), length) };
-    let uid =
+    let id =
         CStr::from_bytes_until_nul(value).ok().and_then(|text| text.to_str().ok()?.parse().ok());
     answer(|server| {
-        if let (sys::PMDA_ATTR_USERID, Some(uid)) = (key, uid) {
-            server.provider.client_identified(client, uid);
+        match (key, id) {
+            (sys::PMDA_ATTR_USERID, Some(uid)) => server.provider.client_has_user(client, uid),
+            (sys::PMDA_ATTR_PROCESSID, Some(pid)) => server.provider.client_has_pid(client, pid),
+            _ => {}
         }
         Ok(0)
     })
