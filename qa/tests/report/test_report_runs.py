@@ -167,6 +167,16 @@ def test_time_that_was_not_read_is_not_idle(tmp_path):
     assert report_json(1, "-a", tmp_path)["totals"]["cpu_percent"] == approx(100)
 
 
+@pytest.mark.parametrize(("seconds", "hertz"), [(0, approx(planted.HERTZ)), (300, None)])
+def test_cycles_give_no_clock_where_much_cpu_time_was_not_read(tmp_path, seconds, hertz):
+    def unread(_node, _now, sample):
+        runs = sample["job.ended.id"]
+        return sample | {"job.ended.unread_time": dict.fromkeys(runs, seconds * 1e9)}
+
+    write(tmp_path, [Job("1", "a", 10, HOUR)], edit=unread)
+    assert report_json(1, "-a", tmp_path)["totals"]["clock_hertz"] == hertz
+
+
 @pytest.mark.parametrize("seconds", [HOUR, -HOUR // 3])
 @pytest.mark.parametrize("at", [30 * MINUTE, HOUR + 20], ids=["midway", "at the end"])
 def test_a_step_of_the_clock_wastes_nothing(tmp_path, seconds, at):

@@ -230,13 +230,15 @@ pub fn wait(node: &NodeRun, quantity: &Quantity) -> Option<Tally> {
     Some(Tally { amount: waited.amount.min(base), base, ..Tally::default() })
 }
 
-/// Cycles over CPU time. The lock stops only the cycles, so they must be of all the job's time.
+/// Cycles over CPU time. The lock stops only the cycles, and a cgroup that goes unread cuts short
+/// only the CPU time, so each must be of all the job's time.
 fn clock(node: &NodeRun) -> Option<Tally> {
     let (cycles, time) = (node.account.get(&Cycles)?, node.account.get(&CpuTime)?);
     let with_steps = node.active_seconds() - node.pause_seconds;
     let is_brief = |time: f64| time <= MOST_UNMEASURED * with_steps;
     let shared = node.account.amount(CpuShared).unwrap_or_default();
-    let is_comparable = is_brief(with_steps - cycles.base) && is_brief(shared);
+    let is_comparable =
+        [with_steps - cycles.base, shared, node.unread_seconds].into_iter().all(is_brief);
     (is_comparable && time.rate()? >= LEAST_LOAD_FOR_CLOCK).then(|| Tally {
         amount: cycles.amount,
         base: time.amount,
