@@ -7,6 +7,7 @@
 mod account;
 mod board;
 pub mod judge;
+mod parallel;
 pub mod rank;
 pub mod read;
 pub mod run;

@@ -9,9 +9,10 @@ use rustc_hash::FxHashMap;
 
 use super::archives::{ArchivedHost, SurveyedArchive};
 use super::node::{self, HostReply, HostRequest, RunPart};
-use super::parallel::{self, ReadProgress};
+use super::progress::{self, ArchiveDone, ReadProgress};
 use super::spool::{Spool, SpooledPart};
 use super::{Query, fingerprint};
+use crate::report::parallel;
 use crate::report::series::TimeSpan;
 
 /// Where a part of a job is kept.
@@ -72,8 +73,9 @@ impl ReadPlan {
     ) -> io::Result<Vec<HostReading>> {
         let total = groups.iter().map(|hosts| self.request(hosts).archives.len()).sum();
         let plan = self.clone();
-        let work = move |hosts, tick: &dyn Fn()| plan.read_group(hosts, tick);
-        parallel::map(groups, work, ReadProgress::new("Reading", total), progress)
+        let work =
+            move |hosts, tell: &dyn Fn(ArchiveDone)| plan.read_group(hosts, &|| tell(ArchiveDone));
+        parallel::map(groups, work, progress::count("Reading", total, progress))
     }
 
     fn request(&self, hosts: &[usize]) -> HostRequest<'_> {

@@ -12,7 +12,7 @@ mod history;
 mod hosts;
 mod join;
 mod node;
-mod parallel;
+mod progress;
 mod recordings;
 mod spool;
 
@@ -27,6 +27,7 @@ use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 use super::account::Quantity;
+use super::parallel;
 use super::run::{Caveat, Job, Run};
 use super::series::{FINE_BINS, TimeSpan};
 use super::words::{counted, natural_key};
@@ -36,7 +37,8 @@ pub use archives::{FoundFiles, find};
 use hosts::{HostReading, PartEntry, ReadPlan};
 use join::{Joiner, PlacedPart};
 use node::{RecordedNode, WholeNode};
-pub use parallel::ReadProgress;
+use progress::ArchiveDone;
+pub use progress::ReadProgress;
 use spool::Spool;
 
 /// For how long final totals are served. So it is how far to read on each side of a job, and the
@@ -155,9 +157,13 @@ pub fn read(
 ) -> Result<Archived, Box<dyn std::error::Error>> {
     let FoundFiles { archives, mut faults, .. } = found;
     let (searching, subject) =
-        (ReadProgress::new("Searching", archives.len()), query.subject.clone());
-    let survey = move |archive, tick: &dyn Fn()| (archives::survey(archive, &subject), tick()).0;
-    let surveyed = parallel::map(Vec::from_iter(archives), survey, searching, progress)?;
+        (progress::count("Searching", archives.len(), progress), query.subject.clone());
+    let survey = move |archive, tell: &dyn Fn(ArchiveDone)| {
+        let surveyed = archives::survey(archive, &subject);
+        tell(ArchiveDone);
+        surveyed
+    };
+    let surveyed = parallel::map(Vec::from_iter(archives), survey, searching)?;
     let surveyed =
         surveyed.into_iter().filter_map(|one| one.map_err(|fault| faults.push(fault)).ok());
     let mut hosts = ArchivedHost::group(surveyed.collect());
