@@ -14,7 +14,7 @@ import sys
 import time
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from harness import cgroups, dropins
@@ -143,7 +143,11 @@ def a_jobs_report(pmcd: Pmcd, server: Server) -> None:
     with dropins.default_logger(pmcd, 1) as archive:
         with slurm_job(pmcd, "job_2") as job:
             job.spin(5)
-        wait_for(lambda: cgroups.ended_runs(pmcd, archive), "the job's end to be archived")
+        # The jobs of earlier checks are in the archive too.
+        wait_for(
+            lambda: any(run["id"] == "2" for run in cgroups.ended_runs(pmcd, archive)),
+            "the job's end to be archived",
+        )
     totals = json.loads(pmcd.tool("report", 2, "-a", archive, "--json").stdout)["totals"]
     assert (round(totals["ipc"], 2), round(totals["coverage_percent"])) == (1.5, 100), totals
     shares = server.shares() if server.free_levels else {}
@@ -198,16 +202,23 @@ CHECKS = [
 
 
 def restore_defaults(pmcd: Pmcd) -> None:
-    """Waits for the reload, since a job that starts during it loses some coverage."""
     loads = pmcd.value("hwperf.config.loads")
     pmcd.write_config("")
     wait_for(lambda: pmcd.value("hwperf.config.loads") != loads, "the reload")
 
 
+def keep_others_off_the_jobs_cpu() -> None:
+    """Waking a kernel thread on that CPU, such as RCU's, would count as an interrupt of a fetch."""
+    Path("/sys/devices/virtual/workqueue/cpumask").write_text("3")
+    for process in Path("/proc").glob("[0-9]*"):
+        # The threads that the kernel has for each CPU cannot be moved.
+        with suppress(OSError):
+            os.sched_setaffinity(int(process.name), {0, 1})
+
+
 def main(server_name: str, *chosen: str) -> int:
     server, failures = SERVERS[server_name], 0
-    os.sched_setaffinity(0, {0, 1})
-    Path("/sys/devices/virtual/workqueue/cpumask").write_text("3")
+    keep_others_off_the_jobs_cpu()
     checks = [{check.__name__: check for check in CHECKS}[name] for name in chosen] or CHECKS
     with Pmcd() as pmcd:
         pmcd.start().wait_for_state("perf", "ok", "degraded")
