@@ -12,6 +12,7 @@ use nix::unistd::{User, geteuid};
 
 use super::{Agent, fixed_catalog, logging, privilege, sys};
 use crate::config::ConfigFile;
+use crate::os::fs::with_path;
 use crate::os::sysroot::Sysroot;
 use crate::os::{heap, open_files, pcp_env, trust};
 use crate::pcp::{self, Pipe, Session, files};
@@ -134,5 +135,5 @@ fn prepare_state_dir(user: Option<&User>) -> io::Result<PathBuf> {
         trust::check(&directory)?;
         fs::canonicalize(&directory)
     };
-    prepare().map_err(|error| io::Error::other(format!("{}: {error}", directory.display())))
+    prepare().map_err(with_path(&directory))
 }

@@ -10,9 +10,10 @@ use std::process::{Command, ExitCode};
 
 use clap_complete::Shell;
 
-use super::output::file::{about, check_replaceable};
+use super::output::file::check_replaceable;
 use super::output::{CommandResult, print_lines};
 use super::{manual, trace};
+use crate::os::fs::{about, with_path};
 use crate::os::{self, pcp_env};
 
 /// Files of the source tree, as listed by `build.rs`.
@@ -91,7 +92,7 @@ fn keep_edits(dir: &Path) -> Result<(), String> {
 fn files(cli: &clap::Command) -> io::Result<SetupFiles> {
     let tool = std::env::current_exe()?;
     let agent = tool.with_file_name("pmdahwperf");
-    let read = |path: &Path| fs::read(path).map_err(|error| with_path(path, &error));
+    let read = |path: &Path| fs::read(path).map_err(with_path(path));
     let mut files = SetupFiles::from([
         ("hwperf".into(), (PROGRAM, read(&tool)?)),
         ("pmdahwperf".into(), (PROGRAM, read(&agent)?)),
@@ -140,22 +141,18 @@ fn grouped(name: &str) -> String {
 
 /// Asking the agent also proves that it can run here, before anything is written.
 fn printed_by(agent: &Path, what: &str) -> io::Result<Vec<u8>> {
-    let output =
-        Command::new(agent).args(["--print", what]).output().map_err(|e| with_path(agent, &e))?;
+    let output = Command::new(agent).args(["--print", what]).output().map_err(with_path(agent))?;
     if output.status.success() {
         Ok(output.stdout)
     } else {
-        Err(with_path(
-            agent,
-            &io::Error::other(String::from_utf8_lossy(output.stderr.trim_ascii())),
-        ))
+        Err(with_path(agent)(io::Error::other(String::from_utf8_lossy(output.stderr.trim_ascii()))))
     }
 }
 
 fn write(path: &Path, mode: u32, contents: &[u8]) -> io::Result<()> {
     if let Some(parent) = path.parent() {
         let made = DirBuilder::new().recursive(true).mode(0o755).create(parent);
-        made.map_err(|error| with_path(path, &error))?;
+        made.map_err(with_path(path))?;
     }
     os::fs::replace(path, mode, contents)
 }
@@ -167,12 +164,8 @@ fn prune(dir: &Path, below: &Path, keep: &SetupFiles) -> io::Result<()> {
         if entry.file_type()?.is_dir() {
             prune(dir, &name, keep)?;
         } else if !keep.contains_key(&name) {
-            fs::remove_file(entry.path()).map_err(|error| with_path(&entry.path(), &error))?;
+            fs::remove_file(entry.path()).map_err(with_path(&entry.path()))?;
         }
     }
     Ok(())
-}
-
-fn with_path(path: &Path, error: &io::Error) -> io::Error {
-    io::Error::new(error.kind(), format!("{}: {error}", path.display()))
 }

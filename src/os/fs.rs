@@ -26,8 +26,18 @@ pub fn replace(file: &Path, mode: u32, contents: &[u8]) -> io::Result<()> {
     };
     write().and_then(|()| fs::rename(&draft, file)).map_err(|error| {
         fs::remove_file(&draft).ok();
-        io::Error::new(error.kind(), format!("{}: {error}", file.display()))
+        with_path(file)(error)
     })
+}
+
+/// Puts a file's name before an error, as a message.
+pub fn about(path: &Path) -> impl Fn(io::Error) -> String {
+    move |error| format!("{}: {error}", path.display())
+}
+
+/// Puts a file's name before an error, which keeps its kind.
+pub fn with_path(path: &Path) -> impl Fn(io::Error) -> io::Error {
+    move |error| io::Error::new(error.kind(), about(path)(error))
 }
 
 /// Uses a path that may lie on a hung mount. The error is `TimedOut` if the mount does not answer,

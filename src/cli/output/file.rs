@@ -2,9 +2,11 @@
 //! output of the same kind.
 
 use std::fs::{self, File};
-use std::io::{self, ErrorKind, Read};
+use std::io::{ErrorKind, Read};
 use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
+
+use crate::os::fs::about;
 
 /// Fails if something is at `path` that `is_earlier_output` does not recognise. `kind` names the
 /// output for the message, as in "a report's page".
@@ -49,9 +51,4 @@ impl OutputKind {
 fn begins_with(mut file: File, beginning: &[u8]) -> bool {
     let mut found = vec![0; beginning.len()];
     file.read_exact(&mut found).is_ok() && found == beginning
-}
-
-/// Puts a file's name before an error.
-pub fn about(path: &Path) -> impl Fn(io::Error) -> String {
-    move |error| format!("{}: {error}", path.display())
 }

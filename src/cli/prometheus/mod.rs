@@ -12,8 +12,9 @@ use std::time::Duration;
 use serde_json::json;
 
 use super::options::ConfigOption;
-use super::output::file::{OutputKind, about};
+use super::output::file::OutputKind;
 use super::output::{CommandResult, print_error, print_lines};
+use crate::os::fs::about;
 use crate::settings::parse_duration_or_seconds;
 use crate::slurm::hostlist;
 use crate::source::gpu::exporter::ExporterFields;

@@ -14,11 +14,12 @@ use std::time::{Duration, Instant};
 use nix::sys::stat::Mode;
 use nix::unistd::{Gid, Uid, User, getgrouplist, mkfifo, setgid, setgroups, setsid, setuid};
 
-use super::{about, number_in, remove, squeue};
+use super::{number_in, remove, squeue};
 use crate::cli::lock::name_holder;
 use crate::config::ConfigFile;
 use crate::lock::Resource;
 use crate::lock::client::{Error, Hold};
+use crate::os::fs::about;
 use crate::os::thread;
 
 /// The variable in which the prolog passes the job's word on to the holder.

@@ -9,7 +9,7 @@ mod mapping;
 mod squeue;
 
 use std::fs::{self, DirBuilder};
-use std::io::{self, ErrorKind};
+use std::io::ErrorKind;
 use std::os::unix::fs::{DirBuilderExt, symlink};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -21,6 +21,7 @@ use nix::sys::stat::{Mode, umask};
 use self::holder::{Holder, Request};
 use super::output::{CommandResult, print_error};
 use crate::config::ConfigFile;
+use crate::os::fs::about;
 use crate::os::sysroot::Sysroot;
 use crate::slurm::facts::Facts;
 use crate::slurm::gpus;
@@ -167,8 +168,4 @@ fn remove(file: &Path) -> Result<(), String> {
         Err(error) if error.kind() != ErrorKind::NotFound => Err(about(file)(error)),
         _ => Ok(()),
     }
-}
-
-fn about(path: &Path) -> impl Fn(io::Error) -> String {
-    move |error| format!("{}: {error}", path.display())
 }

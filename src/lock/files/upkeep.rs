@@ -20,6 +20,7 @@ use crate::lock::protocol::{
 };
 use crate::lock::settings::LockPolicy;
 use crate::lock::sys;
+use crate::os::fs::with_path;
 use crate::os::trust;
 
 /// How the files were found when they were last held against the config.
@@ -239,7 +240,7 @@ impl Upkeep {
             None => self
                 .open(found_at, role, found_at == path && self.owner.is_some())
                 .and_then(|file| self.files.add(file, path, role))
-                .map_err(|e| io::Error::new(e.kind(), format!("{}: {e}", found_at.display())))?,
+                .map_err(with_path(&found_at))?,
         };
         self.files.all[index].is_current = true;
         Ok(index)
