@@ -88,7 +88,7 @@ pub struct Answer<T> {
 pub enum Extent {
     /// It ran out of descriptors or memory, so it is worth another try.
     Failed,
-    /// It saw all that it is allowed to, but that is not everything.
+    /// It saw all that it could, but that may not be everything.
     Restricted,
     Whole,
 }

@@ -1,12 +1,16 @@
 //! The kernel's table of locks, `/proc/locks`. flock(2) has no call to ask about a lock.
 
 use std::fs::{self, File};
+use std::hash::{DefaultHasher, Hasher};
 use std::io::{self, BufRead, BufReader, Seek};
 use std::path::Path;
 
 use super::target::{Target, parse_lock};
 use crate::lock::locks::LockSet;
 use crate::lock::observation::Extent;
+
+/// A page has at least 4,096 bytes, but ends early where the next lock and its waiters do not fit.
+const SURELY_ONE_PAGE: usize = 2048;
 
 /// The table is kept open, so that running out of descriptors does not hide a lock.
 pub struct LockTable {
@@ -33,24 +37,46 @@ impl LockTable {
     /// the square of all the locks on the machine, because each page walks their list anew.
     pub fn read(&mut self, targets: &[Target]) -> (LockSet, Extent) {
         let Ok(file) = &mut self.file else { return (LockSet::default(), Extent::Restricted) };
-        match file.rewind().and_then(|()| read_locks(BufReader::new(file), targets)) {
-            Ok(locks) if self.hides_inherited => (locks, Extent::Restricted),
-            Ok(locks) => (locks, Extent::Whole),
+        let read_once = || file.rewind().and_then(|()| read_locks(BufReader::new(&*file), targets));
+        match read_checked(read_once) {
+            Ok((locks, _)) if self.hides_inherited => (locks, Extent::Restricted),
+            Ok(answer) => answer,
             Err(_) => (LockSet::default(), Extent::Failed),
         }
     }
 }
 
-fn read_locks(mut table: impl BufRead, targets: &[Target]) -> io::Result<LockSet> {
-    let mut locks = LockSet::default();
+#[derive(Default)]
+struct Reading {
+    locks: LockSet,
+    /// The length and the hash of all the lines, those of other files too.
+    length: usize,
+    hash: u64,
+}
+
+/// The kernel finds each page's first lock by its position. If earlier locks end between two pages,
+/// as many are left out. So a long table is whole only if a second reading gives the same text.
+fn read_checked(mut read: impl FnMut() -> io::Result<Reading>) -> io::Result<(LockSet, Extent)> {
+    let first = read()?;
+    if first.length <= SURELY_ONE_PAGE {
+        return Ok((first.locks, Extent::Whole));
+    }
+    let second = read()?;
+    Ok((second.locks, if second.hash == first.hash { Extent::Whole } else { Extent::Restricted }))
+}
+
+fn read_locks(mut table: impl BufRead, targets: &[Target]) -> io::Result<Reading> {
+    let (mut reading, mut hasher) = (Reading::default(), DefaultHasher::new());
     let mut line = String::new();
     while table.read_line(&mut line)? > 0 {
         if let Some(lock) = parse_lock(&line, targets) {
-            locks.add(lock);
+            reading.locks.add(lock);
         }
+        reading.length += line.len();
+        hasher.write(line.as_bytes());
         line.clear();
     }
-    Ok(locks)
+    Ok(Reading { hash: hasher.finish(), ..reading })
 }
 
 /// Reads a table in which the lockfile has the inode 7, and the agent file 8.
@@ -62,7 +88,7 @@ fn parse(table: &[u8]) -> LockSet {
         let keys = vec![format!("fe:00:{number}")];
         Target { role, inode: Inode { device: 0, number }, name: "".into(), keys }
     });
-    read_locks(table, &targets).unwrap_or_default()
+    read_locks(table, &targets).unwrap_or_default().locks
 }
 
 #[cfg(fuzzing)]
@@ -93,5 +119,18 @@ mod tests {
         let expected =
             [(10, Posix, "cpu"), (17, Ticket, "gpu"), (0, Ofd, "gpu"), (16, Flock, "cpu,gpu")];
         assert_eq!(locks, expected);
+    }
+
+    #[test]
+    fn a_table_of_several_pages_is_whole_only_if_it_stands_still() {
+        let extent = |lengths: &[usize]| {
+            let mut tables = lengths.iter().map(|&locks| {
+                io::Cursor::new("1: POSIX  ADVISORY  READ 10 fe:00:9 1 1\n".repeat(locks))
+            });
+            read_checked(|| read_locks(tables.next().unwrap(), &[])).unwrap().1
+        };
+        assert_eq!(extent(&[20]), Extent::Whole);
+        assert_eq!(extent(&[200, 200]), Extent::Whole);
+        assert_eq!(extent(&[200, 199]), Extent::Restricted);
     }
 }
