@@ -22,6 +22,7 @@ mod control;
 mod files;
 mod gate;
 mod locks;
+mod log_lines;
 mod observation;
 mod observe;
 mod place;

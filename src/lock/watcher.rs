@@ -9,13 +9,13 @@ use std::time::{Duration, Instant};
 use super::control::Control;
 use super::files::upkeep::Upkeep;
 use super::locks::{Lock, LockSet};
+use super::log_lines::{log_event, log_hold};
 use super::observation::{EarlierHold, Observation, Scan, ScanRequest};
 use super::observe::descriptors::{self, JobOfProcess};
 use super::observe::query::Query;
 use super::observe::table::LockTable;
 use super::observe::target::Target;
 use super::protocol::{FileRole, Marks, Resource, Resources};
-use super::record::holders::HoldEvent;
 use super::record::users;
 use super::state::{Actions, Event, State, step};
 use crate::os::rate_limit::RateLimit;
@@ -185,13 +185,13 @@ impl WatcherThread {
         if actions.has_record_changed {
             self.publish_record();
         }
-        let lines: Vec<_> = actions.events.into_iter().map(|event| self.count(event)).collect();
+        let lengths: Vec<_> = actions.events.iter().map(|event| self.count(event)).collect();
         self.upkeep.files.answer_tickets(actions.answered_tickets);
         self.marks = actions.marks;
         self.upkeep.files.unmark_all_but(&self.marks);
-        lines
-            .into_iter()
-            .for_each(|(level, target, line)| log::log!(target: target, level, "{line}"));
+        for (event, lasted) in actions.events.into_iter().zip(lengths) {
+            log_event(event, lasted);
+        }
         actions.hold_events.into_iter().for_each(log_hold);
 
         self.identify(actions.identify);
@@ -248,28 +248,17 @@ impl WatcherThread {
         self.nameless_users = uids;
     }
 
-    /// Enters an event in the statistics. Gives its line for the log, with a level and a target.
-    fn count(&self, event: Event) -> (log::Level, &'static str, String) {
+    /// Enters an event in the statistics. Gives the length of the hand-over that it ends, if any.
+    fn count(&self, event: &Event) -> Option<Duration> {
         let mut stats = self.control.stats.lock();
-        match event {
-            Event::HandedOver { resources, to } => {
-                resources.iter().for_each(|resource| stats.begin(resource));
-                let line = format!("handed the {} counters to {to}", resources.in_words());
-                (log::Level::Info, "hand-over", line)
-            }
+        match *event {
+            Event::HandedOver { resources, .. } => resources.iter().for_each(|r| stats.begin(r)),
+            Event::Revoked { resources, .. } => stats.count_revocation(resources),
             Event::Resumed(resources) => {
-                let lasted = resources.iter().filter_map(|resource| stats.end(resource)).max();
-                let (counters, lasted) = (resources.in_words(), lasted.unwrap_or_default());
-                let line = format!("took the {counters} counters back after {lasted:.1?}");
-                (log::Level::Info, "resumption", line)
-            }
-            Event::Revoked { resources, from, cause } => {
-                stats.count_revocation(resources);
-                let counters = resources.in_words();
-                let line = format!("the {counters} counters are taken back from {from} {cause}");
-                (log::Level::Warn, "revocation", line)
+                return resources.iter().filter_map(|r| stats.end(r)).max();
             }
         }
+        None
     }
 
     fn publish_record(&self) {
@@ -306,19 +295,5 @@ impl WatcherThread {
         drop(stats);
         drop(earlier_file);
         has_changed
-    }
-}
-
-fn log_hold(event: HoldEvent) {
-    match event {
-        HoldEvent::Began { holder, was_long_away } => {
-            // Each target has its own room in the log, so one user cannot hide another's hold.
-            let target = if was_long_away { "first hold" } else { "further hold" };
-            let counters = holder.resources.in_words();
-            log::info!(target: target, "{holder} holds the {counters} counters");
-        }
-        HoldEvent::EndedUnnamed(lasted) => {
-            log::info!("an unnamed process held the lock for {lasted:.1?}");
-        }
     }
 }

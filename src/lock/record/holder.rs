@@ -1,12 +1,10 @@
 //! One holder of the lock, as the log, the status and the metrics show it.
 
-use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crate::lock::observation::Process;
 use crate::lock::protocol::Resources;
-use crate::privacy;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Holder {
@@ -29,15 +27,8 @@ impl Holder {
     }
 }
 
-impl fmt::Display for Holder {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        let Some(Process { pid, uid, command, job }) = self.process.as_deref() else {
-            return write!(out, "an unnamed process");
-        };
-        match privacy::may_write_names() {
-            true => write!(out, "pid {pid} ({command}) of uid {uid}")?,
-            false => write!(out, "pid {pid} of uid {uid}")?,
-        }
-        job.iter().try_for_each(|job| write!(out, " in job {job}"))
-    }
+/// The holders of some resources, as far as a line of the log names them.
+pub struct HoldersInBrief {
+    pub first: Option<Holder>,
+    pub count: usize,
 }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::holder::Holder;
+use super::holder::{Holder, HoldersInBrief};
 use super::users::UserRecords;
 use crate::lock::locks::{Lock, Owner, asked_by};
 use crate::lock::observation::{EarlierHold, Process};
@@ -290,13 +290,9 @@ impl Holders {
         holders.into_iter().cloned().collect()
     }
 
-    /// Names the holders of some resources, for a line of the log.
-    pub fn describe(&self, resources: Resources) -> String {
+    pub fn in_brief(&self, resources: Resources) -> HoldersInBrief {
         let holders = || self.all().filter(|holder| holder.resources.intersection(resources).any());
-        match (holders().min_by_key(|holder| holder.serial), holders().count()) {
-            (None, _) => "a process not yet identified".into(),
-            (Some(only), 1) => only.to_string(),
-            (Some(first), count) => format!("{first} and {} more", count - 1),
-        }
+        let first = holders().min_by_key(|holder| holder.serial).cloned();
+        HoldersInBrief { first, count: holders().count() }
     }
 }

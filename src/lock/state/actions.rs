@@ -6,6 +6,7 @@ use std::time::Instant;
 use crate::lock::locks::Lock;
 use crate::lock::observation::ScanRequest;
 use crate::lock::protocol::{Inode, Marks, Resources, RevocationNotice};
+use crate::lock::record::holder::HoldersInBrief;
 use crate::lock::record::holders::HoldEvent;
 use crate::lock::ticket::Tickets;
 
@@ -39,7 +40,7 @@ pub struct Actions {
 
 /// Something for the statistics and the log.
 pub enum Event {
-    HandedOver { resources: Resources, to: String },
+    HandedOver { resources: Resources, to: HoldersInBrief },
     Resumed(Resources),
-    Revoked { resources: Resources, from: String, cause: String },
+    Revoked { resources: Resources, from: HoldersInBrief, cause: String },
 }

@@ -177,7 +177,7 @@ impl State {
         self.changes.note(&self.files, now);
         let resources = notice.revoked.intersection(self.asked);
         self.asked = self.asked.without(resources);
-        let from = self.holders.describe(resources);
+        let from = self.holders.in_brief(resources);
         resources.any().then_some(Event::Revoked { resources, from, cause: notice.cause })
     }
 
@@ -287,7 +287,7 @@ impl State {
         let handed_over = self.those(|switch| switch.is_handed_over);
         let begun = handed_over.without(was_handed_over);
         let ended = was_handed_over.without(handed_over);
-        let begins = || Event::HandedOver { resources: begun, to: self.holders.describe(begun) };
+        let begins = || Event::HandedOver { resources: begun, to: self.holders.in_brief(begun) };
         let events = [begun.any().then(begins), ended.any().then_some(Event::Resumed(ended))];
         events.into_iter().flatten().collect()
     }
