@@ -37,6 +37,9 @@ pub struct Evidence {
     pub processes: BTreeMap<i32, Report>,
     /// The flocks that have left their holders, who may have passed them on to children.
     left_flocks: Vec<LeftFlock>,
+    /// Those that a scan has since sought in vain. A table that began before they left, however
+    /// late it answers, does not bring them back.
+    ended_flocks: Vec<LeftFlock>,
     /// When a lock last joined those that are too many to follow, for as long as there are any.
     pub excess_grew_at: Option<Instant>,
     /// The files that the last scan of all processes found open.
@@ -108,10 +111,13 @@ impl Evidence {
     /// Forgets the locks that are known to have ended since they were reported. A flock that has
     /// left its holder is kept until it has been sought, so that an heir goes on with the same hold.
     pub fn forget_ended(&mut self, files: &Files, lookups: &Lookups) {
-        self.left_flocks.retain(|&LeftFlock { lock, as_of, left_at }| {
-            let is_left = files.get(lock.inode).and_then(|file| file.remaining(lock, as_of));
-            is_left.is_some() && !lookups.have_sought_flocks(left_at)
+        self.left_flocks.retain(|&LeftFlock { lock, as_of, .. }| {
+            files.get(lock.inode).and_then(|file| file.remaining(lock, as_of)).is_some()
         });
+        let is_sought = |flock: &mut LeftFlock| lookups.have_sought_flocks(flock.left_at);
+        self.ended_flocks.extend(self.left_flocks.extract_if(.., is_sought));
+        self.ended_flocks.retain(|flock| !lookups.table.has_seen(flock.left_at));
+        self.ended_flocks.truncate(MAX_LOCKS);
         self.processes.retain(|_, Report { sighting, as_of, .. }| {
             let remaining = |lock: &Lock| files.get(lock.inode)?.remaining(*lock, *as_of);
             sighting.locks = sighting.locks.iter().filter_map(remaining).collect();
@@ -125,7 +131,9 @@ impl Evidence {
         let present = files.iter().flat_map(|file| file.present_locks()).map(|lock| (lock, now));
         let listed = self.table.iter().flat_map(|(table, as_of)| {
             let remaining = |lock: Lock| files.get(lock.inode)?.remaining(lock, *as_of);
-            table.iter().filter_map(remaining).map(|lock| (lock, *as_of))
+            let has_ended = |lock: &Lock| self.ended_flocks.iter().any(|flock| flock.lock == *lock);
+            let locks = table.iter().filter(move |lock| !has_ended(lock));
+            locks.filter_map(remaining).map(|lock| (lock, *as_of))
         });
         let left = self.left_flocks.iter().map(|flock| (flock.lock, flock.as_of));
         present.chain(listed).chain(left).collect()

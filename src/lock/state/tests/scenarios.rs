@@ -201,6 +201,22 @@ fn a_late_answer_brings_no_ended_hold_back() {
 }
 
 #[test]
+fn a_table_that_outlasts_a_whole_flock_causes_no_second_hand_over() {
+    let mut node = Node::counting(None);
+    let holder = node.hold(Way::Flock);
+    node.with_agent(|agent, world| agent.read_table(world));
+    node.run_for(SECOND, HUNG_TABLE);
+    node.end(holder);
+    node.lose_events();
+    node.run_for(SECOND, HUNG_TABLE);
+    assert_eq!(node.in_use(), BOTH);
+
+    node.with_agent(|agent, world| agent.answer_table(Extent::Whole, world));
+    node.run_now();
+    assert_eq!((node.in_use(), node.counts()), (BOTH, vec![(holder, 1)]));
+}
+
+#[test]
 fn a_flock_whose_open_inotify_merged_with_another_is_found() {
     let mut node = Node::counting(None);
     let [brief, holder] = [Way::Flock; 2].map(|way| node.open(way));
