@@ -4,7 +4,7 @@
 //! values by the mark in its table, instances by `Instance::withhold_command`, and its files.
 //!
 //! Under `hidepid` no client gets such a name, not even root or its owner. The agent cannot tell
-//! which client is a logger, whose archives everybody may read, or a proxy.
+//! which client is a logger, whose archives everybody may read.
 
 use std::time::{Duration, Instant};
 

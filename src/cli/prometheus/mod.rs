@@ -32,7 +32,8 @@ const PMPROXY_PORT: u16 = 44322;
 ///
 /// hwperf.yml scrapes the nodes through pmproxy. hwperf-dcgm.yml records the DCGM_FI series, with
 /// the exporter's names, units and labels, for the GPU fields of the config or of a counter CSV.
-/// Both replace an earlier output. hwperf-alerts.yml is yours to edit, and is written only if it is missing.
+/// Both replace an earlier output. hwperf-alerts.yml is yours to edit, and is written only if it is
+/// missing.
 #[derive(clap::Args)]
 pub struct Options {
     #[command(flatten)]

@@ -12,6 +12,7 @@ use super::inputs::{Inputs, JobFilter};
 use super::when;
 use crate::cli::output::file::check_replaceable;
 use crate::cli::output::{print_error, print_lines};
+use crate::os::fs::about;
 use crate::report::read::{Query, Subject};
 use crate::report::saved::SavedRanking;
 use crate::report::show::{Report, ReportContent, json};
@@ -39,7 +40,7 @@ pub fn save_days(
     };
     let archived = Inputs::read(paths, &query(TimeSpan::default()))?.archived.span();
     let archived = archived.ok_or("there is no PCP archive to save rankings of")?;
-    fs::create_dir_all(directory).map_err(|cause| format!("{}: {cause}", directory.display()))?;
+    fs::create_dir_all(directory).map_err(about(directory))?;
     let mut unsaved = 0;
     for (day, period) in days(archived, asked, when::seconds(*when::NOW)) {
         let file = directory.join(format!("{day}.json"));
@@ -62,8 +63,7 @@ pub fn save_days(
         let ranking = Box::new(inputs.rank(&JobFilter::default(), period, true, settings)?);
         let jobs = counted(ranking.rows.len(), "job");
         let content = ReportContent::Ranking { ranking, shown: 0, array: None };
-        write(&Report { content, gaps }, directory, &file)
-            .map_err(|cause| format!("{}: {cause}", file.display()))?;
+        write(&Report { content, gaps }, directory, &file).map_err(about(&file))?;
         print_lines(&[format!("{}: {jobs}", file.display())])?;
     }
     match unsaved {

@@ -240,7 +240,7 @@ impl Upkeep {
             None => self
                 .open(found_at, role, found_at == path && self.owner.is_some())
                 .and_then(|file| self.files.add(file, path, role))
-                .map_err(with_path(&found_at))?,
+                .map_err(with_path(found_at))?,
         };
         self.files.all[index].is_current = true;
         Ok(index)

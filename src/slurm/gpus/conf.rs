@@ -3,6 +3,7 @@
 use std::io::ErrorKind;
 use std::path::Path;
 
+use crate::os::fs::about;
 use crate::os::sysroot::Sysroot;
 use crate::slurm::hostlist;
 use crate::text::read_file;
@@ -132,7 +133,7 @@ impl Line {
 fn read_lines(file: &Path, directory: &Path, sysroot: &Sysroot) -> Result<Vec<Line>, String> {
     let open = |file: &Path| match read_file(&sysroot.join(file)) {
         Ok(text) => Ok(logical_lines(&text).into_iter()),
-        Err(error) => Err(format!("{}: {error}", file.display())),
+        Err(error) => Err(about(file)(error)),
     };
     let (mut lines, mut open_files, mut opened) = (Vec::<Line>::new(), vec![open(file)?], 1);
     while let Some(innermost) = open_files.last_mut() {

@@ -161,7 +161,7 @@ impl Contents<'_> {
         let Some(layout) = LAYOUTS.iter().find(|layout| layout.kind == kind) else { return rows };
         for node in &self.run.nodes {
             for part in layout.parts(node) {
-                let place = format!("{} {}", node.node, part.name);
+                let place = node.place_of(part.name);
                 let name = if self.run.nodes.len() == 1 { part.name } else { &place };
                 rows.extend(
                     part.account.and_then(|it| self.row(node, [name, &place], it, quantity)),

@@ -5,6 +5,7 @@ use std::fs;
 use std::io::{self, ErrorKind};
 use std::path::Path;
 
+use crate::os::fs::about;
 use crate::os::trust;
 use crate::slurm::gpus::GpuName;
 use crate::text::{printable, shorten};
@@ -108,7 +109,7 @@ pub fn read(directory: &Path) -> Result<Mapping, String> {
 fn unless_gone<T>(outcome: io::Result<T>, path: &Path) -> Result<Option<T>, String> {
     match outcome {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-        _ => outcome.map(Some).map_err(|error| format!("{}: {error}", path.display())),
+        _ => outcome.map(Some).map_err(about(path)),
     }
 }
 
