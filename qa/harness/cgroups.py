@@ -202,13 +202,9 @@ def let_agent_catch_up(pmcd: Pmcd) -> None:
     pid = pmcd.agent_pid()
 
     def is_asleep() -> bool:
-        try:
-            ours = (
-                t for t in kernel.threads(pid) if kernel.status(pid, "Name", t).startswith("job")
-            )
-            return all(kernel.status(pid, "State", thread).startswith("S") for thread in ours)
-        except (FileNotFoundError, ProcessLookupError):
-            return False
+        names, states = kernel.of_threads(pid, "Name"), kernel.of_threads(pid, "State")
+        ours = (thread for thread, name in names.items() if name.startswith("job"))
+        return all(states.get(thread, "").startswith("S") for thread in ours)
 
     wait_for(is_asleep, "the jobs' threads to sleep")
     # The longest that the jobs' threads pause to bound their share of a CPU.

@@ -59,8 +59,17 @@ def status(pid: int, name: str, thread: int | None = None) -> str:
     return next(line.split(":", 1)[1].strip() for line in lines if line.startswith(f"{name}:"))
 
 
-def threads(pid: int) -> list[int]:
-    return [int(task.name) for task in Path(f"/proc/{pid}/task").iterdir()]
+def of_threads(pid: int, name: str) -> dict[int, str]:
+    """A line of each thread's status, by its id. Threads that end meanwhile are left out."""
+    found = {}
+    for thread in map(int, os.listdir(f"/proc/{pid}/task")):
+        with suppress(FileNotFoundError, ProcessLookupError):
+            found[thread] = status(pid, name, thread)
+    return found
+
+
+def threads_named(pid: int, name: str) -> list[int]:
+    return [thread for thread, own in of_threads(pid, "Name").items() if own == name]
 
 
 def private_mb(pid: int) -> float:
@@ -77,4 +86,4 @@ def cpu_seconds(pid: int) -> float:
 
 def wakeups(pid: int) -> int:
     """How often the process's threads have gone to sleep, and so been woken."""
-    return sum(int(status(pid, "voluntary_ctxt_switches", thread)) for thread in threads(pid))
+    return sum(map(int, of_threads(pid, "voluntary_ctxt_switches").values()))

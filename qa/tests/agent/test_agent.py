@@ -243,8 +243,7 @@ def test_a_link_planted_as_the_log_is_not_followed(pmcd):
 
 
 def capabilities(pmcd, which):
-    pid = pmcd.agent_pid()
-    masks = {int(kernel.status(pid, which, thread), 16) for thread in kernel.threads(pid)}
+    masks = {int(mask, 16) for mask in kernel.of_threads(pmcd.agent_pid(), which).values()}
     return {bit for mask in masks for bit in range(64) if mask >> bit & 1}
 
 

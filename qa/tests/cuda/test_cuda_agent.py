@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import NOBODY, TOOL, cuda, wait_for
+from harness import NOBODY, TOOL, cuda, kernel, wait_for
 from harness.cuda import by_thread, of_process, program, wait_for_threads
 
 GREETING = b"hwperf1+"
@@ -163,17 +163,16 @@ def test_a_client_that_says_nothing_is_dropped(agent):
 
 
 def test_the_agent_sleeps_while_a_program_counts(agent):
-    tasks = Path(f"/proc/{agent.agent_pid()}/task").iterdir()
-    [worker] = [task for task in tasks if (task / "comm").read_text() == "cuda\n"]
+    pid = agent.agent_pid()
+    [worker] = kernel.threads_named(pid, "cuda")
 
     def switches():
-        status = (worker / "status").read_text()
-        return int(status.split("\nvoluntary_ctxt_switches:")[1].split()[0])
+        return int(kernel.status(pid, "voluntary_ctxt_switches", worker))
 
     with program(agent) as traced:
         traced.do("launch(1, 1000)")
         wait_for_threads(agent, {"python3": 1000})
-        wait_for(lambda: "(sleeping)" in (worker / "status").read_text(), "it to rest")
+        wait_for(lambda: "(sleeping)" in kernel.status(pid, "State", worker), "it to rest")
         before = switches()
         for count in 2, 3, 4:
             traced.do("launch(1, 1000)")

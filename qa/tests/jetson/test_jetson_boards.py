@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import jetson_expect, tree, wait_for
+from harness import jetson_expect, kernel, tree, wait_for
 from harness.jetson import BOARDS, Board, config
 from harness.pmcd import Pmcd
 
@@ -22,8 +22,8 @@ def shared_orin():
 
 
 def threads(pmcd):
-    tasks = Path(f"/proc/{pmcd.agent_pid()}/task").glob("*/comm")
-    return [name for comm in tasks if (name := comm.read_text().strip()).startswith("jetson")]
+    names = kernel.of_threads(pmcd.agent_pid(), "Name").values()
+    return [name for name in names if name.startswith("jetson")]
 
 
 @pytest.mark.parametrize("name", BOARDS)

@@ -5,11 +5,10 @@ import os
 import re
 import shutil
 import time
-from pathlib import Path
 
 import pytest
 
-from harness import NOBODY, wait_for
+from harness import NOBODY, kernel, wait_for
 from harness.cgroups import fake_job, let_agent_catch_up, wait_for_values
 
 QUIET = '[perf]\npresets = []\n[gpu]\nengine = "off"\n'
@@ -171,11 +170,11 @@ def test_an_empty_list_turns_jobs_off(pmcd):
 def test_without_jobs_the_worker_sleeps(pmcd, sysroot):
     pmcd.start(QUIET, ["--sysroot", sysroot])
     wait_for_values(pmcd, "source.state", {"": "absent"})
-    tasks = Path(f"/proc/{pmcd.agent_pid()}/task").iterdir()
-    [worker] = [task for task in tasks if (task / "comm").read_text() == "jobs\n"]
+    pid = pmcd.agent_pid()
+    [worker] = kernel.threads_named(pid, "jobs")
 
     def sleeps():
-        return int(re.search(r"\nvoluntary\S+\s(\d+)", (worker / "status").read_text())[1])
+        return int(kernel.status(pid, "voluntary_ctxt_switches", worker))
 
     let_agent_catch_up(pmcd)
     before = sleeps()
