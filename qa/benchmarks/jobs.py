@@ -109,7 +109,7 @@ def turnover_percent(jobs: int) -> float:
     with node("by cpuset", *USAGE) as (pmcd, batch):
         tasks = deque((f"job_{number}", start(f"job_{number}")) for number in range(jobs))
         wait_for_jobs(pmcd, jobs)
-        # The agent spreads its inspections of 2,000 new jobs over 25 s, which is no cost of turnover.
+        # The agent spreads its inspections of 2,000 new jobs over 25 s, and that is not turnover.
         time.sleep(30)
         pid = pmcd.agent_pid()
         cpu, began = kernel.cpu_seconds(pid), time.monotonic()
