@@ -149,6 +149,15 @@ def test_a_run_is_kept_for_keep_ended_and_a_job_that_leaves_the_config_has_not_e
 
 
 def test_memory_stays_bounded_under_10_000_short_jobs(pmcd):
+    def mb_in_use():
+        """Up to a megabyte of freed heap waits to be given back, and a reload does that."""
+        for _ in range(2):
+            # A reload is counted just before it gives back, so the second proves the first done.
+            loads = pmcd.value("hwperf.config.loads")
+            pmcd.write_config(pmcd.config.read_text())
+            wait_for(lambda loads=loads: pmcd.value("hwperf.config.loads") > loads, "the reload")
+        return kernel.private_mb(pmcd.agent_pid())
+
     jobs, private_mb = start_with_fake_jobs(pmcd), {}
     for done in range(500, 10_001, 500):
         for number in range(done - 500, done):
@@ -157,7 +166,8 @@ def test_memory_stays_bounded_under_10_000_short_jobs(pmcd):
         wait_for_values(pmcd, "count", {"": 500})
         shutil.rmtree(jobs.rename(pmcd.dir / "gone"))
         wait_for_values(pmcd, "count", {"": 0})
-        private_mb[done] = kernel.private_mb(pmcd.agent_pid())
+        if done % 5000 == 0:
+            private_mb[done] = mb_in_use()
     print(private_mb)
     assert private_mb[10_000] - private_mb[5000] < 1
     assert pmcd.value(f"{ENDED}.dropped") == 10_000 - 4096

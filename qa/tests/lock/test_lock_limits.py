@@ -282,7 +282,14 @@ def test_a_bad_config_does_not_open_the_lock_to_everybody(start_agent):
     agent = start_agent(f'group = "{GROUP.gr_gid}"')
     agent.halt()
     agent.start("[perf\n")
-    assert f"group {GROUP.gr_name} " in tool_as(agent, BOB, "lock", "true").stderr
+
+    def refusal():
+        done = tool_as(agent, BOB, "lock", "true")
+        assert done.returncode == 125
+        return done.stderr
+
+    # Until the new agent has written its status, that of the old one gives the group's number.
+    wait_for(lambda: f"group {GROUP.gr_name} " in refusal(), "the new agent's status")
 
 
 WAIT_ON_AGENT_FILE = """
