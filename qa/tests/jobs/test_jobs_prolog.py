@@ -152,7 +152,8 @@ def test_the_config_may_be_utf_16_have_a_slip_and_change_under_a_job(pmcd, scrip
 @pytest.mark.parametrize(("prolog", "epilog"), [("0.2", "0.2"), ("0.2", "now"), ("now", "0.2")])
 def test_the_scripts_of_0_2_work_beside_these(pmcd, script, prolog, epilog):
     job = {"gpus": "0,1", "sluid": SLUID, "comment": "perflock"}
-    assert script("prolog", 7, prolog, **job).stderr == ""
+    # The holder of 0.2 waits in bash's `read -t`, which can lose a line that comes as it times out.
+    assert script("prolog", 7, prolog, {"HWPERF_SLURM_CHECK": "300"}, **job).stderr == ""
     assert mapping(pmcd) == {"0": ["7"], "1": ["7"], "0.sluid": [SLUID], "1.sluid": [SLUID]}
     wait_for_holders(pmcd, NOBODY)
     wait_for_jobs(pmcd, "7")

@@ -115,11 +115,12 @@ def test_flops_at_each_width(pmcd, factor):
 def test_memory(pmcd, factor):
     node = silent_node(pmcd)
     node.write(node.cpus / f"cpu{CPU}/cache/index3/size", "8192K")
-    # Some traffic on both sockets, or they would count as frozen.
+    # Some traffic on both sockets, or they would count as frozen. Each controller of the first has
+    # some, or a reader that is held up between the two would find that socket silent.
     node.rule(node.type_of("uncore_imc_1"), rate=1000)
     for config in (0xCF05, 0xF005):
         step = 4 * GIB / 64 * factor
-        node.rule(node.type_of("uncore_imc_0"), config, 0, rate=0, step=step, work_us=STREAM_US)
+        node.rule(node.type_of("uncore_imc_0"), config, 0, rate=1000, step=step, work_us=STREAM_US)
     checks = check(node, "memory")
     for name in ("memory_read", "memory_write"):
         assert checks[name]["result"] == ("pass" if factor == 1 else "fail"), checks
@@ -132,8 +133,9 @@ def test_a_socket_whose_memory_is_idle_fails_nothing(pmcd):
     node.rule(node.type_of("uncore_imc_1"), cpu=0, rate=1000)
     for config in (0xCF05, 0xF005):
         step = 4 * GIB / 64
-        node.rule(node.type_of("uncore_imc_0"), config, 0, rate=0, step=step, work_us=STREAM_US)
-    assert [found["result"] for found in check(node, "memory").values()] == ["pass", "pass"]
+        node.rule(node.type_of("uncore_imc_0"), config, 0, rate=1000, step=step, work_us=STREAM_US)
+    checks = check(node, "memory")
+    assert [found["result"] for found in checks.values()] == ["pass", "pass"], checks
 
 
 def test_graces_memory_and_flops(pmcd):
@@ -142,7 +144,8 @@ def test_graces_memory_and_flops(pmcd):
         pytest.skip("this process may run on none of the simulated CPUs")
     for config, size in (grace.CMEM_RD_DATA, 32), (grace.CMEM_WR_TOTAL_BYTES, 1):
         node.rule(grace.FABRICS[0], config, rate=0, step=4 * GIB / size, work_us=STREAM_US)
-    assert [found["result"] for found in check(node, "memory").values()] == ["pass", "pass"]
+    checks = check(node, "memory")
+    assert [found["result"] for found in checks.values()] == ["pass", "pass"], checks
     node.rule(grace.CORE, grace.FP_FIXED_OPS_SPEC, rate=0, step=4_000_000, work_us=RUN_US)
     checks = check(node, "flops")
     assert_judged(checks["flops_scalar_double"], 1)
