@@ -125,6 +125,12 @@ class Pmcd:
         draft.write_text(text)
         draft.replace(self.config)
 
+    def reload(self, text: str) -> None:
+        """Writes the config, and waits for the agent to load it."""
+        loads = self.value("hwperf.config.loads")
+        self.write_config(text)
+        wait_for(lambda: self.value("hwperf.config.loads") != loads, "the reload")
+
     def log(self, name: str = "hwperf") -> str:
         file = self.dir / f"log/{name}.log"
         return file.read_text(errors="replace") if file.exists() else ""

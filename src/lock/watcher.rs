@@ -157,9 +157,12 @@ impl WatcherThread {
             || self.upkeep.condition.other_agent.is_some()
         {
             self.upkeep.set_policy(policy);
+            // A notice is posted after the files have been replaced. Reading it first makes sure
+            // that every file which it concerns is then found to be no longer current.
+            let notices = self.upkeep.read_notices();
             self.upkeep.reconcile();
             seen.earlier_holds.extend(self.upkeep.take_over());
-            seen.revocations.extend(self.upkeep.new_revocations());
+            seen.revocations.extend(self.upkeep.new_revocations(notices));
             let is_unwatched = self.upkeep.files.lacks_events();
             self.reconcile_at =
                 now + if is_unwatched { UNWATCHED_REPAIR_INTERVAL } else { REPAIR_INTERVAL };

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import NOBODY, kernel, run, wait_for
+from harness import NOBODY, TOOL, kernel, run, wait_for
 from harness.users import (
     CONFIG,
     HOLD,
@@ -32,9 +32,7 @@ GROUP = grp.getgrnam("daemon")
 
 
 def set_lock(pmcd, text):
-    loads = pmcd.value("hwperf.config.loads")
-    pmcd.write_config(f"{CONFIG}[lock]\n{text}\n")
-    wait_for(lambda: pmcd.value("hwperf.config.loads") > loads, "the reload")
+    pmcd.reload(f"{CONFIG}[lock]\n{text}\n")
     pmcd.tool("status")
 
 
@@ -59,6 +57,16 @@ def test_unlock_kills_nothing_outlasts_a_restart_and_honours_a_new_lock(agent, w
             agent.restart_agent()
             wait_until_counting(agent)
         assert holder.poll() is None
+
+
+def test_unlock_that_ends_while_the_agent_looks_at_its_files_is_obeyed(start_agent):
+    """The agent finds the new lockfile and the old agent file, and then the notice is posted."""
+    slow = "/usr/bin/strace -qq -o /dev/null -e inject="
+    agent = start_agent(launcher=f"{slow}pread64:delay_enter=200ms -f")
+    with holding(agent, ways_to_lock(agent)["hwperf"], ADA):
+        assert_released(agent)
+        agent.run(*f"{slow}/^rename:delay_exit=100ms:when=1".split(), TOOL, "unlock")
+        wait_until_counting(agent)
 
 
 @pytest.mark.parametrize("way", KINDS)

@@ -284,21 +284,28 @@ impl Upkeep {
         (self.tell_holders(notice, |_| true), outcome.err())
     }
 
-    /// The revocations whose notices `hwperf unlock` or another agent has posted since the last
-    /// call. Each also concerns the lockfiles that were replaced before the one with the notice.
-    pub fn new_revocations(&mut self) -> Vec<Revoked> {
-        let mut revocations = Vec::new();
-        for index in 0..self.files.all.len() {
-            let file = &self.files.all[index];
-            if !file.is_lockfile() || file.is_current {
-                continue;
-            }
+    /// Every notice in a watched lockfile, with that file's inode.
+    pub fn read_notices(&self) -> Vec<(Inode, RevocationNotice)> {
+        let notices_in = |file: &WatchedFile| {
             let inode = file.target.inode;
-            let is_concerned = |file: &WatchedFile| file.was_obsolete || file.target.inode == inode;
-            for notice in RevocationNotice::all_in(&file.file) {
-                if notice.revoked.without(self.files.all[index].noticed).any() {
-                    revocations.push(self.tell_holders(notice, is_concerned));
-                }
+            RevocationNotice::all_in(&file.file).into_iter().map(move |notice| (inode, notice))
+        };
+        self.files.all.iter().filter(|file| file.is_lockfile()).flat_map(notices_in).collect()
+    }
+
+    /// The revocations among `notices` that `hwperf unlock` or another agent has posted since the
+    /// last call. Each also concerns the lockfiles that were replaced before the one with the notice.
+    pub fn new_revocations(&mut self, notices: Vec<(Inode, RevocationNotice)>) -> Vec<Revoked> {
+        let mut revocations = Vec::new();
+        for (inode, notice) in notices {
+            let is_new = self.files.position(inode).is_some_and(|index| {
+                let file = &self.files.all[index];
+                !file.is_current && notice.revoked.without(file.noticed).any()
+            });
+            if is_new {
+                let is_concerned =
+                    |file: &WatchedFile| file.was_obsolete || file.target.inode == inode;
+                revocations.push(self.tell_holders(notice, is_concerned));
             }
         }
         revocations
