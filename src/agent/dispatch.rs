@@ -111,7 +111,7 @@ impl Provider for Dispatcher {
 
     fn client_has_pid(&mut self, client: i32, pid: u32) {
         let name = process::read_name(format!("/proc/{pid}"));
-        self.clients.entry(client).or_default().is_proxy = name.as_deref() == Some("pmproxy");
+        self.clients.entry(client).or_default().is_proxy = name.is_ok_and(|name| name == "pmproxy");
     }
 
     fn client_closed(&mut self, client: i32) {

@@ -240,7 +240,7 @@ impl WatcherThread {
     }
 
     fn identify(&mut self, processes: BTreeMap<i32, Vec<Lock>>) {
-        let identify = |(pid, locks)| descriptors::identify(pid, locks);
+        let identify = |(pid, locks)| descriptors::identify(pid, locks).ok();
         self.next.identified = processes.into_iter().filter_map(identify).collect();
     }
 

@@ -13,9 +13,9 @@ pub fn read_status(pid: i32) -> io::Result<String> {
 }
 
 /// `task` is the directory of a process or of a thread.
-pub fn read_name(task: impl AsRef<Path>) -> Option<String> {
-    let name = fs::read(task.as_ref().join("comm")).ok()?;
-    Some(String::from_utf8_lossy(name.strip_suffix(b"\n")?).into_owned())
+pub fn read_name(task: impl AsRef<Path>) -> io::Result<String> {
+    let name = fs::read(task.as_ref().join("comm"))?;
+    Ok(String::from_utf8_lossy(name.strip_suffix(b"\n").unwrap_or(&name)).into_owned())
 }
 
 #[derive(Debug, PartialEq)]

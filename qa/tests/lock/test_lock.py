@@ -5,6 +5,7 @@ import json
 import os
 import resource
 import shutil
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -334,9 +335,27 @@ def test_look_ups_that_found_no_descriptor_are_made_again(agent):
         wait_for(agent.lockfile.exists, "a new lockfile")
         agent.tool("status")
         resource.prlimit(pid, resource.RLIMIT_NOFILE, (3, limits[1]))
+        # A scan that is under way may have its descriptor already, and would see the lock end.
+        (scanner,) = kernel.threads_named(pid, "lock-scan")
+        wait_for(lambda: kernel.status(pid, "State", scanner).startswith("S"), "the scan to end")
         os.write(user.stdin.fileno(), b"LOCK_UN\n")
         time.sleep(1)
         assert_released(agent)
         resource.prlimit(pid, resource.RLIMIT_NOFILE, limits)
         wait_until_counting(agent)
     wait_for(lambda: old not in kernel.descriptors(pid).values(), "the old file to be closed", 60)
+
+
+def test_a_holder_whose_name_cannot_be_read_for_want_of_a_descriptor_stays_listed(agent):
+    pid, trace = agent.agent_pid(), agent.dir / "strace"
+    (scanner,) = kernel.threads_named(pid, "lock-scan")
+    with holding(agent, ways_to_lock(agent)["flock-inherited"]) as user:
+        holders = wait_for(lambda: agent.values("hwperf.lock.holder.pid"), "the holder")
+        fault = "-P", f"/proc/{user.pid}/status", "-e", "inject=openat:error=EMFILE"
+        trace.touch()
+        with subprocess.Popen(["strace", "-qq", "-o", trace, "-p", str(scanner), *fault]) as strace:
+            try:
+                wait_for(lambda: trace.read_text().count("EMFILE") >= 2, "two scans to fail")
+                assert agent.values("hwperf.lock.holder.pid") == holders
+            finally:
+                strace.terminate()

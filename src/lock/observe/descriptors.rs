@@ -25,20 +25,20 @@ const MAX_SIGHTINGS: usize = 4 * MAX_LOCKS;
 pub type JobOfProcess = dyn Fn(u32) -> Option<Arc<str>> + Send + Sync;
 
 /// Names a process that is known to have `locks`. It reads only files that cannot block.
-pub fn identify(pid: i32, locks: Vec<Lock>) -> Option<Sighting> {
+pub fn identify(pid: i32, locks: Vec<Lock>) -> io::Result<Sighting> {
     let directory = Path::new("/proc").join(pid.to_string());
-    let status = read_status(pid).ok()?;
-    let uid = status_number(&status, "Uid")?;
-    let parent = status_number(&status, "PPid")? as i32;
+    let status = read_status(pid)?;
+    let number = |name| status_number(&status, name).ok_or(io::ErrorKind::InvalidData);
+    let (uid, parent) = (number("Uid")?, number("PPid")? as i32);
     let mut process = Process { pid, uid, command: read_name(&directory)?, job: None };
     if locks.iter().any(|lock| lock.kind == LockKind::Ticket) {
-        let threads = fs::read_dir(directory.join("task")).ok()?.flatten().skip(1);
-        let mut names = threads.take(2).filter_map(|thread| read_name(thread.path()));
+        let threads = fs::read_dir(directory.join("task"))?.flatten().skip(1);
+        let mut names = threads.take(2).filter_map(|thread| read_name(thread.path()).ok());
         process.command = names.next().unwrap_or(process.command);
         process.job =
             names.next().and_then(|name| Some(name.strip_prefix(JOB_THREAD_PREFIX)?.into()));
     }
-    Some(Sighting { process: process.into(), parent, locks })
+    Ok(Sighting { process: process.into(), parent, locks })
 }
 
 /// Looks at the descriptors of the likely processes, and then at all others if that is asked for.
@@ -75,24 +75,14 @@ struct Scanner<'a> {
 impl Scanner<'_> {
     /// Says whether the process has a lock, unless a shortage keeps that from being known.
     fn add(&mut self, pid: i32, locks_if_hidden: Vec<Lock>) -> Option<bool> {
-        let locks = match self.locks_of(pid) {
-            Ok(locks) => locks,
-            Err(error) if has_ended(&error) => Vec::new(),
+        let mut sighting = match self.sighting_of(pid, locks_if_hidden) {
+            Ok(Some(sighting)) => sighting,
             Err(error) if is_shortage(&error) => {
                 self.extent = Extent::Failed;
                 return None;
             }
-            Err(_) => {
-                if may_be_a_users(pid) {
-                    self.extent = self.extent.min(Extent::Restricted);
-                }
-                locks_if_hidden
-            }
+            Ok(None) | Err(_) => return Some(false),
         };
-        if locks.is_empty() {
-            return Some(false);
-        }
-        let Some(mut sighting) = identify(pid, locks) else { return Some(false) };
         if self.scan.sightings.len() < MAX_SIGHTINGS {
             if let Some(job) = (self.job_of)(pid as u32) {
                 Arc::make_mut(&mut sighting.process).job = Some(job);
@@ -100,6 +90,24 @@ impl Scanner<'_> {
             self.scan.sightings.push(sighting);
         }
         Some(true)
+    }
+
+    fn sighting_of(
+        &mut self,
+        pid: i32,
+        locks_if_hidden: Vec<Lock>,
+    ) -> io::Result<Option<Sighting>> {
+        let locks = match self.locks_of(pid) {
+            Ok(locks) => locks,
+            Err(error) if has_ended(&error) || is_shortage(&error) => return Err(error),
+            Err(_) => {
+                if may_be_a_users(pid) {
+                    self.extent = self.extent.min(Extent::Restricted);
+                }
+                locks_if_hidden
+            }
+        };
+        (!locks.is_empty()).then(|| identify(pid, locks)).transpose()
     }
 
     fn locks_of(&mut self, pid: i32) -> io::Result<Vec<Lock>> {
