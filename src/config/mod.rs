@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
-use crate::os::pcp_env;
+use crate::os::{fs, pcp_env};
 use crate::settings::FilePath;
 use crate::source::{cuda, gpu, jetson, jobs, perf};
 use crate::{lock, privacy, report, text};
@@ -123,7 +123,7 @@ impl ConfigFile {
     }
 
     fn describe(&self, error: &io::Error) -> String {
-        text::printable(&format!("{}: {error}", self.path.display())).into_owned()
+        text::printable(&fs::about(&self.path)(error)).into_owned()
     }
 }
 

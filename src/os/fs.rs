@@ -1,6 +1,7 @@
 //! File operations that neither a crash nor a hung mount can spoil.
 
 use std::collections::BTreeSet;
+use std::fmt::Display;
 use std::fs::{self, File, Permissions};
 use std::io::{self, Write};
 use std::os::unix::fs::PermissionsExt;
@@ -31,7 +32,7 @@ pub fn replace(file: &Path, mode: u32, contents: &[u8]) -> io::Result<()> {
 }
 
 /// Puts a file's name before an error, as a message.
-pub fn about(path: &Path) -> impl Fn(io::Error) -> String {
+pub fn about<Error: Display>(path: &Path) -> impl Fn(Error) -> String {
     move |error| format!("{}: {error}", path.display())
 }
 

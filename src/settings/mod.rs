@@ -69,7 +69,7 @@ impl Companions {
         for path in paths {
             let text = fs::with_time_limit(path, read);
             let timed_out = text.as_ref().is_err_and(|e| e.kind() == io::ErrorKind::TimedOut);
-            let text = text.map_err(|e| printable(&format!("{}: {e}", path.display())).into());
+            let text = text.map_err(|e| printable(&fs::about(path)(e)).into());
             let kept = earlier.texts.get(path).filter(|_| timed_out).cloned();
             companions.texts.insert(path.clone(), kept.unwrap_or(text));
             companions.timed_out |= timed_out;

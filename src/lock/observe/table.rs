@@ -37,12 +37,14 @@ impl LockTable {
     /// the square of all the locks on the machine, because each page walks their list anew.
     pub fn read(&mut self, targets: &[Target]) -> (LockSet, Extent) {
         let Ok(file) = &mut self.file else { return (LockSet::default(), Extent::Restricted) };
-        let read_once = || file.rewind().and_then(|()| read_locks(BufReader::new(&*file), targets));
-        match read_checked(read_once) {
-            Ok((locks, _)) if self.hides_inherited => (locks, Extent::Restricted),
-            Ok(answer) => answer,
-            Err(_) => (LockSet::default(), Extent::Failed),
-        }
+        let mut read_once =
+            || file.rewind().and_then(|()| read_locks(BufReader::new(&*file), targets));
+        let answer = if self.hides_inherited {
+            read_once().map(|reading| (reading.locks, Extent::Restricted))
+        } else {
+            read_checked(read_once)
+        };
+        answer.unwrap_or_else(|_| (LockSet::default(), Extent::Failed))
     }
 }
 

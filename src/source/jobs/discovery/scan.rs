@@ -9,6 +9,7 @@ use std::time::SystemTime;
 use serde::{Deserialize, Serialize};
 
 use super::watch::{CgroupWatches, Interest, PatternTail};
+use crate::os::fs::about;
 use crate::os::sysroot::Sysroot;
 use crate::source::jobs::settings::{Glob, GlobLevel, SLURM_V1_USERS};
 
@@ -166,7 +167,7 @@ impl<'a> CgroupScan<'a> {
             Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM) | None => self.is_inconclusive = true,
             _ => {}
         }
-        self.error.get_or_insert_with(|| format!("{}: {error}", path.display()));
+        self.error.get_or_insert_with(|| about(path)(error));
     }
 }
 
