@@ -40,9 +40,7 @@ def storm(node: Site, choose: Random, names: list[str], seen: Counter[str]) -> N
 def recover(node: Site) -> tuple[float, int]:
     """Waits for the agent to recover on the first config, and gives its memory and descriptors."""
     pmcd = node.pmcd
-    loads = pmcd.value("hwperf.config.loads")
-    pmcd.write_config(node.config())
-    wait_for(lambda: pmcd.value("hwperf.config.loads") != loads, "the reload")
+    pmcd.reload(node.config())
     node.await_counting()
     pid = pmcd.agent_pid()
 

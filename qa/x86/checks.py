@@ -202,9 +202,7 @@ CHECKS = [
 
 
 def restore_defaults(pmcd: Pmcd) -> None:
-    loads = pmcd.value("hwperf.config.loads")
-    pmcd.write_config("")
-    wait_for(lambda: pmcd.value("hwperf.config.loads") != loads, "the reload")
+    pmcd.reload("")
 
 
 def keep_others_off_the_jobs_cpu() -> None:

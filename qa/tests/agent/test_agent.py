@@ -15,12 +15,6 @@ def events(*names):
     return "[perf.events]\n" + "".join(f'{name} = "cpu-clock"\n' for name in names)
 
 
-def reload(pmcd, text):
-    loads = pmcd.value("hwperf.config.loads")
-    pmcd.write_config(text)
-    wait_for(lambda: pmcd.value("hwperf.config.loads") > loads, "the reload")
-
-
 @pytest.mark.parametrize(
     ("what", "file"), [("pmns", "pmns"), ("help", "help"), ("reference", "docs/metrics.md")]
 )
@@ -58,7 +52,7 @@ def test_names_and_ids_lead_to_each_other(pmcd):
     assert not pmcd.has("hwperf.event.cloc")
 
     # A logger may still be looking the metric up when it leaves the config.
-    reload(pmcd, events("other"))
+    pmcd.reload(events("other"))
     assert not pmcd.has("hwperf.event.clock.value")
     look_up = "from pcp import pmapi; c = pmapi.pmContext(); i = c.pmLookupName('%s')[0]; "
     script = f"{look_up % 'hwperf.event.clock.value'} c.pmLookupDesc(i); print(c.pmNameID(i))"
@@ -83,7 +77,7 @@ def test_a_library_that_prints_cannot_corrupt_the_pipe(pmcd):
     library = compile_c(REPO / "qa/doubles/chatty.c", "-shared", "-fPIC", name="chatty.so")
     pmcd.start(launcher=f"/usr/bin/env LD_PRELOAD={library}")
     before = pmcd.log().count("chatter through stdio")
-    reload(pmcd, events("clock"))
+    pmcd.reload(events("clock"))
     assert pmcd.has("hwperf.event.clock.value")
     assert pmcd.log().count("chatter through stdio") > before > 0
     assert "chatter through the descriptor" in pmcd.log()
@@ -97,7 +91,7 @@ def test_a_running_logger_follows_config_edits(pmcd, root):
     gap_and_value = rf"No values available\n\n.*cpu0.*{value}"
     pmcd.start(events("first", "gone"))
     with pmcd.logger("hwperf.event", "hwperf.lock") as archive:
-        reload(pmcd, events("added", "first"))
+        pmcd.reload(events("added", "first"))
         log = archive.with_name("logger.log")
         wait_for(lambda: "hwperf.event.added.value" in log.read_text(), "pmlogger to notice")
         wait_for(lambda: re.search(value, replay("added")), "the new event's values")
@@ -139,7 +133,7 @@ def test_identifiers_survive_edits_restarts_and_lost_state(pmcd):
 
     pmcd.start(events("b"))
     first = describe()
-    reload(pmcd, events("a", "b", "c"))
+    pmcd.reload(events("a", "b", "c"))
     assert describe() == first
     pmcd.halt()
     (pmcd.state_dir / "ids").unlink()
@@ -157,7 +151,7 @@ def test_names_that_collide_keep_their_ids(pmcd):
     # With this machine's PMUs out of sight, the events get names but take no descriptors.
     config = "[perf.events]\n" + "".join(f'{name} = "none/x/"\n' for name in names)
     pmcd.start(config.replace("\ne1", "\n#e1"))
-    reload(pmcd, config)
+    pmcd.reload(config)
     first = ids()
     assert len(set(first.values())) == len(first) > len(names)
     pmcd.halt()
@@ -263,7 +257,7 @@ def test_as_another_user_it_reopens_events_and_answers_the_lock(pmcd, root):
     uid = str(pwd.getpwnam("pcp").pw_uid)
     assert kernel.status(pmcd.agent_pid(), "Uid").split() == [uid] * 4
     assert capabilities(pmcd, "CapPrm") <= {SYS_ADMIN, PERFMON}
-    reload(pmcd, events("late"))
+    pmcd.reload(events("late"))
     wait_for(lambda: pmcd.values("hwperf.event.late.value"), "values")
     wait_for(lambda: "late" in (pmcd.state_dir / "ids").read_text(), "the id map")
     assert "released" in pmcd.tool("lock", "sh", "-c", f"sleep 1; {TOOL} status").stdout

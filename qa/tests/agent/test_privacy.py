@@ -97,9 +97,7 @@ class Site:
         return self.run(uid, users.public_tool(self.pmcd), "status", *options)
 
     def configure(self, privacy):
-        loads = self.pmcd.value("hwperf.config.loads")
-        self.pmcd.write_config(f"{self.config}[privacy]\n{privacy}\n")
-        wait_for(lambda: self.pmcd.value("hwperf.config.loads") > loads, "the reload")
+        self.pmcd.reload(f"{self.config}[privacy]\n{privacy}\n")
 
 
 @pytest.fixture

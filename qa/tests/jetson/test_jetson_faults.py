@@ -3,11 +3,10 @@
 import errno
 import os
 import shutil
-from pathlib import Path
 
 import pytest
 
-from harness import wait_for
+from harness import kernel, wait_for
 from harness.jetson import Board
 
 GPU = "/sys/devices/platform/gpu.0"
@@ -118,10 +117,10 @@ def test_files_that_hang_from_the_start_cost_one_thread_each(orin):
     for path in hanging:
         orin.control(path, "hang").touch()
     orin.start()
-    tasks = Path(f"/proc/{orin.pmcd.agent_pid()}/task")
+    pid = orin.pmcd.agent_pid()
 
     def samplers():
-        return orin.pmcd.run("cat", *tasks.glob("*/comm"), check=False).stdout.count("jetson")
+        return sum("jetson" in name for name in kernel.of_threads(pid, "Name").values())
 
     wait_for(lambda: orin.value("dla.enabled", "nvdla0") > 3e6, "three searches")
     now = orin.fetch()

@@ -153,9 +153,7 @@ def test_memory_stays_bounded_under_10_000_short_jobs(pmcd):
         """Up to a megabyte of freed heap waits to be given back, and a reload does that."""
         for _ in range(2):
             # A reload is counted just before it gives back, so the second proves the first done.
-            loads = pmcd.value("hwperf.config.loads")
-            pmcd.write_config(pmcd.config.read_text())
-            wait_for(lambda loads=loads: pmcd.value("hwperf.config.loads") > loads, "the reload")
+            pmcd.reload(pmcd.config.read_text())
         return kernel.private_mb(pmcd.agent_pid())
 
     jobs, private_mb = start_with_fake_jobs(pmcd), {}

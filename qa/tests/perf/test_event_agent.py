@@ -25,12 +25,6 @@ def rate(pmcd, name, instance, time="enabled"):
     return wait_for(read, f"a count of {name}")
 
 
-def reload(pmcd, text):
-    loads = pmcd.value("hwperf.config.loads")
-    pmcd.write_config(text)
-    wait_for(lambda: pmcd.value("hwperf.config.loads") > loads, "the reload")
-
-
 def test_perf_is_asked_once_without_privilege_and_only_if_needed(pmcd):
     calls = pmcd.dir / "calls"
     record = f"grep -E '^(CapPrm|NoNewPrivs)' /proc/$$/status | xargs >>{calls}"
@@ -40,9 +34,9 @@ def test_perf_is_asked_once_without_privilege_and_only_if_needed(pmcd):
     node.start(EVENTS + kernels, install_script(pmcd.dir / "bin", f"{record}\n{TABLE}"))
     assert not calls.exists()
 
-    reload(pmcd, EVENTS + 'core = "a.b"')
+    pmcd.reload(EVENTS + 'core = "a.b"')
     assert rate(pmcd, "core", "cpu3") == pytest.approx(7e6, rel=0.01)
-    reload(pmcd, EVENTS + 'core = "a.b"\nimc = "unc_a.b"')
+    pmcd.reload(EVENTS + 'core = "a.b"\nimc = "unc_a.b"')
     assert rate(pmcd, "imc", "socket1") == pytest.approx(2e6, rel=0.01)
     assert calls.read_text() == "CapPrm: 0000000000000000 NoNewPrivs: 1\n"
 
@@ -69,7 +63,7 @@ def test_a_perf_that_failed_is_asked_again_on_a_reload(pmcd):
     text = EVENTS + 'late = "a.b"\nearly = "cycles"'
     SimulatedNode(pmcd).start(text, install_script(pmcd.dir / "bin", f"{fail_once}\n{TABLE}"))
     assert "perf list: exit status: 3: broken" in pmcd.value("hwperf.source.reason", "perf")
-    reload(pmcd, text + "\n# again")
+    pmcd.reload(text + "\n# again")
     assert rate(pmcd, "late", "cpu0")
 
 
@@ -170,6 +164,6 @@ def test_check_refuses_more_events_than_the_default_logger_starts_with(pmcd):
     pmcd.write_config(config(1751))
     refused = pmcd.tool("check", check=False)
     assert refused.returncode == 1 and "too many for pmlogger" in refused.stderr
-    reload(pmcd, config(2100) + "[pmlogger]\ndefault_groups = false")
+    pmcd.reload(config(2100) + "[pmlogger]\ndefault_groups = false")
     wait_for(lambda: pmcd.has("hwperf.job.event.e2099.value"), "the agent to take them")
     assert pmcd.tool("check").returncode == 0 and not logger_starts()

@@ -41,12 +41,6 @@ def start(pmcd, events):
     return node
 
 
-def reload(pmcd, text):
-    loads = pmcd.value("hwperf.config.loads")
-    pmcd.write_config(text)
-    wait_for(lambda: pmcd.value("hwperf.config.loads") > loads, "the reload")
-
-
 def assert_counted(pmcd, *numbers):
     """Each has its own rate over its whole life, so it got no count of another."""
     names = [f"hwperf.event.e{number}" for number in numbers]
@@ -63,7 +57,7 @@ def stalled(node, call, events):
     stall = Path(f"{node.file}.stall-{call}")
     stall.touch()
     try:
-        reload(node.pmcd, config(events))
+        node.pmcd.reload(config(events))
         wait_for(Path(f"{stall}.waiting").exists, f"a stuck {call}")
         yield
     finally:
@@ -102,7 +96,7 @@ def test_an_event_that_was_being_opened_stays_off_under_the_lock(pmcd):
 def test_a_stuck_close_holds_up_no_later_reload_or_signal(pmcd):
     node = start(pmcd, software(1, 2, 3, 4))
     with stalled(node, "close", software(1, 3, 4)):
-        reload(pmcd, config(software(1, 4, 5)))
+        pmcd.reload(config(software(1, 4, 5)))
         assert_counted(pmcd, 1, 4, 5)
         pid = pmcd.agent_pid()
         os.kill(pid, signal.SIGTERM)
@@ -130,7 +124,7 @@ def test_a_renamed_event_keeps_its_group_and_starts_from_nothing(pmcd):
     node = start(pmcd, software(1, 2))
     assert_counted(pmcd, 1, 2)
     opens = node.kernel.opens
-    reload(pmcd, config(software(1) | {"renamed": "software/config=2/"}))
+    pmcd.reload(config(software(1) | {"renamed": "software/config=2/"}))
     wait_for(lambda: pmcd.values("hwperf.event.renamed.value"), "values")
     values = pmcd.fetch("hwperf.event")
     assert (
@@ -152,7 +146,7 @@ def test_an_event_that_is_tried_again_disturbs_none_that_did_open(pmcd):
 
 def test_a_removed_leader_keeps_no_hardware_counter(pmcd):
     node = start(pmcd, raw(1, 2, 3))
-    reload(pmcd, config(raw(2, 3)))
+    pmcd.reload(config(raw(2, 3)))
     wait_for(lambda: node.kernel.open_now == 2 * CPUS, "the leader to be closed")
     assert_counted(pmcd, 2, 3)
 
@@ -160,7 +154,7 @@ def test_a_removed_leader_keeps_no_hardware_counter(pmcd):
 def test_events_added_one_by_one_stay_one_group(pmcd):
     node = start(pmcd, software(1, 2))
     for last in range(3, 6):
-        reload(pmcd, config(software(*range(1, last + 1))))
+        pmcd.reload(config(software(*range(1, last + 1))))
         assert_counted(pmcd, last)
         assert node.kernel.on_now == CPUS
     assert_counted(pmcd, *range(1, 6))
@@ -200,7 +194,7 @@ def test_removing_a_real_tracepoint_closes_it_and_the_rest_count_on(root, pmcd, 
     pid = pmcd.agent_pid()
     before = event_ids(pid)
     del events[removed]
-    reload(pmcd, config(events, cpus="0"))
+    pmcd.reload(config(events, cpus="0"))
     wait_for(lambda: not event_ids(pid) & before, "the old group to be closed")
     assert (len(before), len(event_ids(pid))) == (3, 2)
 
