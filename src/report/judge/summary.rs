@@ -190,6 +190,7 @@ impl Summary {
             job: self.job.clone()?,
             cores,
             gpus,
+            waits: LoadTotals::of(self.known_totals()).waits(),
             codes,
             bottleneck,
             caveats: self.caveats.len(),
@@ -229,6 +230,10 @@ impl std::ops::AddAssign for Usage {
     }
 }
 
+/// How much of a job's time its tasks waited for a CPU, for I/O and for memory. A wait that was not
+/// measured is 0.
+pub type WaitPercents = [f32; 3];
+
 /// As much of a [`Summary`] as it takes to rank the job. It is read from the same JSON, in a
 /// fraction of the time.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -237,6 +242,7 @@ pub struct JobBrief {
     pub job: JobFacts,
     pub cores: Usage,
     pub gpus: Usage,
+    pub waits: WaitPercents,
     /// Those of its findings, with spaces between them.
     pub codes: String,
     /// Its code.
@@ -267,7 +273,7 @@ struct BriefBottleneck {
     code: String,
 }
 
-/// The fields of [`Totals`] that make up a [`Usage`].
+/// The fields of [`Totals`] that make up a [`Usage`] and the [`WaitPercents`].
 #[derive(Deserialize)]
 struct LoadTotals {
     cpu_seconds: Option<f64>,
@@ -276,6 +282,9 @@ struct LoadTotals {
     gpu_busy_seconds: Option<f64>,
     granted_gpu_seconds: Option<f64>,
     idle_gpu_seconds: Option<f64>,
+    cpu_wait_percent: Option<f64>,
+    io_wait_percent: Option<f64>,
+    memory_wait_percent: Option<f64>,
 }
 
 impl LoadTotals {
@@ -287,7 +296,15 @@ impl LoadTotals {
             gpu_busy_seconds: totals.gpu_busy_seconds,
             granted_gpu_seconds: totals.granted_gpu_seconds,
             idle_gpu_seconds: totals.idle_gpu_seconds,
+            cpu_wait_percent: totals.cpu_wait_percent,
+            io_wait_percent: totals.io_wait_percent,
+            memory_wait_percent: totals.memory_wait_percent,
         }
+    }
+
+    fn waits(&self) -> WaitPercents {
+        [self.cpu_wait_percent, self.io_wait_percent, self.memory_wait_percent]
+            .map(|percent| percent.unwrap_or_default() as f32)
     }
 
     fn usage(&self, waste: Waste) -> [Usage; 2] {
@@ -322,9 +339,10 @@ impl From<BriefEntry> for JobBrief {
                 (finding.wasted_core_seconds, finding.wasted_gpu_seconds);
             (&*finding.code, Waste { core_seconds, gpu_seconds })
         });
-        let [cores, gpus] = partial_totals.unwrap_or(totals).usage(Waste::of_findings(wastes));
+        let totals = partial_totals.unwrap_or(totals);
+        let [cores, gpus] = totals.usage(Waste::of_findings(wastes));
         let codes = Vec::from_iter(findings.iter().map(|finding| &*finding.code)).join(" ");
         let bottleneck = bottleneck.map(|bottleneck| bottleneck.code);
-        Self { job, cores, gpus, codes, bottleneck, caveats: caveats.len() }
+        Self { job, cores, gpus, waits: totals.waits(), codes, bottleneck, caveats: caveats.len() }
     }
 }

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use rustc_hash::FxHashMap;
 
 use super::row::Row;
-use crate::report::judge::{Usage, Waste, judge_short_jobs};
+use crate::report::judge::{JobSum, Usage, Waste, judge_short_jobs};
 use crate::report::settings::Settings;
 
 const FEWEST_TASKS: usize = 2;
@@ -82,9 +82,9 @@ impl Group {
         let (first, mut has_one_name) = (&rows[members[0]], true);
         let mut bottleneck = first.bottleneck.clone();
         for row in members.iter().map(|&place| &rows[place]) {
-            all.add(row);
+            add(&mut all, row);
             if row.seconds < settings.min_measured.as_secs_f64() {
-                short.add(row);
+                add(&mut short, row);
             }
             for code in row.codes.split_whitespace() {
                 codes.extend((!codes.contains(&code)).then_some(code));
@@ -93,7 +93,7 @@ impl Group {
             lacks_nodes |= row.missing_nodes > 0;
             has_one_name &= row.name == first.name;
         }
-        let found = judge_short_jobs(short.usage, short.has_gpus, short.seconds, settings);
+        let found = judge_short_jobs(&short, settings);
         let (code, further_waste) = found.map(|(code, waste)| (code.name(), waste)).unzip();
         codes.extend(code.as_deref().filter(|code| !codes.contains(code)));
         let ([mut cores, mut gpus], further_waste) = (all.usage, further_waste.unwrap_or_default());
@@ -108,18 +108,12 @@ impl Group {
     }
 }
 
-#[derive(Default)]
-struct JobSum {
-    seconds: f64,
-    usage: [Usage; 2],
-    has_gpus: bool,
-}
-
-impl JobSum {
-    fn add(&mut self, row: &Row) {
-        self.seconds += row.seconds;
-        self.usage[0] += row.cores;
-        self.usage[1] += row.gpus;
-        self.has_gpus |= row.gpu_count > 0;
+fn add(sum: &mut JobSum, row: &Row) {
+    sum.seconds += row.seconds;
+    sum.usage[0] += row.cores;
+    sum.usage[1] += row.gpus;
+    sum.has_gpus |= row.gpu_count > 0;
+    for (seconds, percent) in sum.wait_seconds.iter_mut().zip(row.waits) {
+        *seconds += row.seconds * f64::from(percent) / 100.0;
     }
 }

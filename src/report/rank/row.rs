@@ -5,7 +5,7 @@ use std::rc::Rc;
 use rustc_hash::FxHashSet;
 
 use super::entries::EntryPlace;
-use crate::report::judge::{JobBrief, Usage};
+use crate::report::judge::{JobBrief, Usage, WaitPercents};
 use crate::report::run::JobIdentity;
 use crate::report::series::TimeSpan;
 use crate::report::settings::Settings;
@@ -61,6 +61,7 @@ pub struct Row {
     pub gpu_count: u32,
     pub cores: Usage,
     pub gpus: Usage,
+    pub waits: WaitPercents,
     /// Those of its findings, with spaces between them.
     pub codes: Rc<str>,
     /// Its code.
@@ -88,7 +89,7 @@ impl SharedTexts {
 
 impl Row {
     pub(super) fn new(
-        JobBrief { job, cores, gpus, codes, bottleneck, caveats }: JobBrief,
+        JobBrief { job, cores, gpus, waits, codes, bottleneck, caveats }: JobBrief,
         standing: Standing,
         origin: Origin,
         entry: EntryPlace,
@@ -115,6 +116,7 @@ impl Row {
             caveats: caveats as u16,
             cores,
             gpus,
+            waits,
             standing,
             origin,
             entry,

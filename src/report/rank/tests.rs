@@ -14,7 +14,7 @@ fn job(id: &str, start: f64, end: f64, busy: f64) -> JobBrief {
     let (idle, has_finding) = (granted * (1.0 - busy), busy < 0.5 && end - start >= 300.0);
     let cores = Usage { granted, idle, wasted: if has_finding { idle } else { 0.0 } };
     let codes = if has_finding { "cpu_idle" } else { "" }.into();
-    JobBrief { job, cores, gpus: Usage::default(), codes, bottleneck: None, caveats: 0 }
+    JobBrief { job, cores, codes, ..JobBrief::default() }
 }
 
 fn with(mut brief: JobBrief, change: impl FnOnce(&mut JobFacts)) -> JobBrief {
@@ -84,6 +84,27 @@ fn short_jobs_are_judged_by_their_sum_once_they_are_many_or_an_array() {
         assert_eq!(ranking.users[0].cores.wasted, if is_folded { idle } else { 0.0 });
         assert!(ranking.groups.iter().all(|group| group.codes == "cpu_serial"));
     }
+}
+
+#[test]
+fn short_jobs_that_waited_are_told_what_for_and_not_to_ask_for_fewer_cores() {
+    let code_of_saved_jobs = |waits: &str, idle: f64| {
+        let entry = |n: u32| {
+            let (start, end) = (n * 200, n * 200 + 100);
+            serde_json::from_str(&format!(
+                r#"{{"job": {{"id": "{n}", "uid": 7, "start": {start}, "end": {end}, "nodes": 1}},
+                    "totals": {{"granted_core_seconds": 800, "idle_core_seconds": {idle}, {waits}}},
+                    "findings": []}}"#
+            ))
+            .unwrap()
+        };
+        rank(&[(0..5).map(entry).collect()], TimeSpan::ALWAYS).groups.remove(0).codes
+    };
+    let both = r#""io_wait_percent": 60, "memory_wait_percent": 20"#;
+    assert_eq!(code_of_saved_jobs(both, 600.0), "io_wait");
+    assert_eq!(code_of_saved_jobs(both, 10.0), "");
+    assert_eq!(code_of_saved_jobs(r#""memory_wait_percent": 20"#, 600.0), "memory_wait");
+    assert_eq!(code_of_saved_jobs(r#""io_wait_percent": 20"#, 600.0), "cpu_idle");
 }
 
 #[test]

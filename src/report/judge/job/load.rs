@@ -1,5 +1,6 @@
 //! Findings about what a job was granted and left idle: GPUs and cores.
 
+use super::waits;
 use crate::report::account::{Quantity, Tally};
 use crate::report::judge::finding::{Finding, Waste};
 use crate::report::judge::summary::Usage;
@@ -144,19 +145,27 @@ fn idle_code(busy_cores: f64, cores: f64) -> FindingCode {
     if is_serial { FindingCode::CpuSerial } else { FindingCode::CpuIdle }
 }
 
-/// Judges as one job several that were each too short, and that ran for `seconds` in all. It gives
-/// the finding, and what that wastes beyond the jobs' own findings.
-pub fn judge_short_jobs(
-    [cores, gpus]: [Usage; 2],
-    has_gpus: bool,
-    seconds: f64,
-    settings: &Settings,
-) -> Option<(FindingCode, Waste)> {
+#[derive(Default)]
+pub struct JobSum {
+    pub seconds: f64,
+    /// Of the cores and of the GPUs.
+    pub usage: [Usage; 2],
+    pub has_gpus: bool,
+    /// For a CPU, for I/O and for memory.
+    pub wait_seconds: [f64; 3],
+}
+
+/// Judges as one job several that were each too short. It gives the finding, and what that wastes
+/// beyond the jobs' own findings.
+pub fn judge_short_jobs(jobs: &JobSum, settings: &Settings) -> Option<(FindingCode, Waste)> {
+    let &JobSum { seconds, usage: [cores, gpus], has_gpus, wait_seconds } = jobs;
     let usage = if has_gpus { gpus } else { cores };
     let busy = usage.busy_percent().filter(|_| seconds >= settings.min_measured.as_secs_f64())?;
     let further = (usage.idle - usage.wasted).max(0.0);
     if !has_gpus {
-        let code = idle_code((cores.granted - cores.idle) / seconds, cores.granted / seconds);
+        let idle = idle_code((cores.granted - cores.idle) / seconds, cores.granted / seconds);
+        let code =
+            waits::longest(wait_seconds.map(|wait| wait / seconds), settings).unwrap_or(idle);
         return (busy < settings.cpu_idle.0).then_some((code, Waste::of_cores(further)));
     }
     let thresholds =

@@ -10,7 +10,7 @@ use super::finding::Finding;
 use super::xid;
 use crate::report::run::Run;
 use crate::report::settings::{FindingCode, Settings};
-pub use load::judge_short_jobs;
+pub use load::{JobSum, judge_short_jobs};
 pub use work::{Outlier, gpu_outlier, node_outlier};
 
 /// A core or a GPU with this load is as busy as real programs keep it.
