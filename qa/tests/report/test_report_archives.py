@@ -176,7 +176,7 @@ def test_archives_of_the_first_release(tmp_path):
 
 def test_errors_name_their_cause(cluster, tmp_path):
     for args, cause in [
-        ([10, "-a", cluster.dir], "job 10 is not in the archives of 13 nodes"),
+        ([10, "-a", cluster.dir], "job 10 is not in the archives of 13 nodes; a new job appears"),
         ([100, "-a", cluster.dir, "--user", "bob"], "job 100 is not in"),
         (["-a", tmp_path], f"{tmp_path}: no PCP archive there"),
         (["-a", tmp_path / "none"], "No such file"),

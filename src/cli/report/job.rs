@@ -107,6 +107,8 @@ impl JobRequest<'_> {
         let mut message = format!("job {name} is not in {}", inputs.searched());
         if self.filter.is_narrowed() || self.period != TimeSpan::ALWAYS {
             message += ", for that time and user";
+        } else if inputs.has_archives() {
+            message += "; a new job appears with pmlogger's next sample";
         }
         // Slurm gives an array's own number to the task that starts last.
         if name.parse::<u32>().is_ok() {
