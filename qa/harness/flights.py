@@ -113,13 +113,18 @@ def write(
     start: float = MIDNIGHT,
     boot: str = "",
     without: Collection[str] = (),
+    slow_groups_from: int = 0,
 ) -> Path:
-    """One archive, of a boot of its own unless one is named. `without` are prefixes of names."""
+    """One archive, of a boot of its own unless one is named. `without` are prefixes of names.
+
+    pmlogger gives each group records of its own, so an archive need not begin with a slow group.
+    """
     every = intervals()
 
     def is_due(name: str, age: int) -> bool:
         groups = (every[group] for group in every if f"{name}.".startswith(f"{group}."))
-        return any(age % step == 0 for step in groups) and not name.startswith(tuple(without))
+        is_its_turn = any((age - slow_groups_from) % step == 0 for step in groups)
+        return is_its_turn and not name.startswith(tuple(without))
 
     logged = (
         (start + age, {name: values for name, values in sample.items() if is_due(name, age)})

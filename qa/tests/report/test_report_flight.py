@@ -131,6 +131,13 @@ def test_recordings_are_listed_and_the_last_is_reported(tmp_path, later, options
     assert both["recordings"] == [] and both["totals"]["board_energy_joules"] >= 15 * 180
 
 
+def test_the_reboot_before_a_recording_is_no_restart_within_it(tmp_path):
+    flights.write(tmp_path / "hwperf-00000001", 30, slow_groups_from=1)
+    flights.write(tmp_path / "hwperf-00000002", 30, start=MIDNIGHT + 60, slow_groups_from=1)
+    assert "restarted" not in text("-a", tmp_path)
+    assert "The agent restarted" in text("-a", tmp_path, "--recording", "all")
+
+
 def test_a_change_of_archives_or_a_copy_begins_no_recording(tmp_path):
     whole = flights.write(tmp_path / "whole", 120, troubled)
     parts = tmp_path / "parts"

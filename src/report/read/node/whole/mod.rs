@@ -99,6 +99,10 @@ impl<'a> WholeReader<'a> {
             host: HostReader::default(),
         });
         self.cadence.note(sample.time);
+        // The reboot before a recording shows only in its first record that names the agent.
+        if whole.agent == AgentIdentity::default() {
+            whole.earlier_restarts = restarts;
+        }
         whole.agent = AgentIdentity::of(&sample).or(whole.agent);
         (whole.run.span.end, whole.run.restarts) = (sample.time, restarts - whole.earlier_restarts);
         whole.board.read(&sample, &increments);
