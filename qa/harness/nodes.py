@@ -82,6 +82,8 @@ class Node:
     def wait_for(self, condition: Callable[[], T | None], what: str, pause: float = 0.2) -> T:
         deadline = time.monotonic() + TIME_LIMIT
         while not (result := condition()):
+            if b"Kernel panic" in self.file("log").read_bytes():
+                raise RuntimeError(f"{self.name}: its kernel panicked; see {self.file('log')}")
             if not self.pid() or time.monotonic() > deadline:
                 raise TimeoutError(f"{self.name}: waited for {what}; see {self.file('log')}")
             time.sleep(pause)
