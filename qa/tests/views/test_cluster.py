@@ -18,14 +18,14 @@ from harness.dropins import PROGRAMS, pmval
 from harness.fullnode import FullNode
 from harness.pmcd import Pmcd
 from harness.ports import reserve_port
-from harness.prometheus import Prometheus, address, pmproxy, server
+from harness.prometheus import Prometheus, address, pmproxy, put_on_path, server
 
 pytestmark = [
     pytest.mark.prometheus,
     pytest.mark.xdist_group("three-nodes"),
     pytest.mark.skipif(
         not os.environ.get("HWPERF_TEST_CLUSTER") or os.geteuid() != 0,
-        reason="set HWPERF_TEST_CLUSTER=1, as root, with redis-server and prometheus installed",
+        reason="set HWPERF_TEST_CLUSTER=1, as root, with redis-server installed",
     ),
 ]
 
@@ -105,6 +105,7 @@ class Cluster:
 
 @pytest.fixture(scope="module")
 def cluster():
+    put_on_path()
     with ExitStack() as stack:
         yield Cluster(stack)
 
