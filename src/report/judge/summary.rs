@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::bottleneck::Bottleneck;
 use super::finding::{Finding, Waste};
+use super::job::Waits;
 use super::totals::Totals;
 use crate::report::account::Quantity;
 use crate::report::run::{JobIdentity, Run};
@@ -230,9 +231,8 @@ impl std::ops::AddAssign for Usage {
     }
 }
 
-/// How much of a job's time its tasks waited for a CPU, for I/O and for memory. A wait that was not
-/// measured is 0.
-pub type WaitPercents = [f32; 3];
+/// How much of a job's time its tasks waited.
+pub type WaitPercents = Waits<f32>;
 
 /// As much of a [`Summary`] as it takes to rank the job. It is read from the same JSON, in a
 /// fraction of the time.
@@ -303,8 +303,11 @@ impl LoadTotals {
     }
 
     fn waits(&self) -> WaitPercents {
-        [self.cpu_wait_percent, self.io_wait_percent, self.memory_wait_percent]
-            .map(|percent| percent.unwrap_or_default() as f32)
+        Waits {
+            cpu: self.cpu_wait_percent.unwrap_or_default() as f32,
+            io: self.io_wait_percent.unwrap_or_default() as f32,
+            memory: self.memory_wait_percent.unwrap_or_default() as f32,
+        }
     }
 
     fn usage(&self, waste: Waste) -> [Usage; 2] {

@@ -113,7 +113,8 @@ fn add(sum: &mut JobSum, row: &Row) {
     sum.usage[0] += row.cores;
     sum.usage[1] += row.gpus;
     sum.has_gpus |= row.gpu_count > 0;
-    for (seconds, percent) in sum.wait_seconds.iter_mut().zip(row.waits) {
-        *seconds += row.seconds * f64::from(percent) / 100.0;
-    }
+    let seconds = |percent| row.seconds * f64::from(percent) / 100.0;
+    sum.wait_seconds.cpu += seconds(row.waits.cpu);
+    sum.wait_seconds.io += seconds(row.waits.io);
+    sum.wait_seconds.memory += seconds(row.waits.memory);
 }

@@ -1,6 +1,6 @@
 //! Findings about what a job was granted and left idle: GPUs and cores.
 
-use super::waits;
+use super::waits::{self, Waits};
 use crate::report::account::{Quantity, Tally};
 use crate::report::judge::finding::{Finding, Waste};
 use crate::report::judge::summary::Usage;
@@ -151,8 +151,7 @@ pub struct JobSum {
     /// Of the cores and of the GPUs.
     pub usage: [Usage; 2],
     pub has_gpus: bool,
-    /// For a CPU, for I/O and for memory.
-    pub wait_seconds: [f64; 3],
+    pub wait_seconds: Waits<f64>,
 }
 
 /// Judges as one job several that were each too short. It gives the finding, and what that wastes
@@ -164,8 +163,7 @@ pub fn judge_short_jobs(jobs: &JobSum, settings: &Settings) -> Option<(FindingCo
     let further = (usage.idle - usage.wasted).max(0.0);
     if !has_gpus {
         let idle = idle_code((cores.granted - cores.idle) / seconds, cores.granted / seconds);
-        let code =
-            waits::longest(wait_seconds.map(|wait| wait / seconds), settings).unwrap_or(idle);
+        let code = waits::longest(wait_seconds, seconds, settings).unwrap_or(idle);
         return (busy < settings.cpu_idle.0).then_some((code, Waste::of_cores(further)));
     }
     let thresholds =

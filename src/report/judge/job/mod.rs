@@ -11,6 +11,7 @@ use super::xid;
 use crate::report::run::Run;
 use crate::report::settings::{FindingCode, Settings};
 pub use load::{JobSum, judge_short_jobs};
+pub use waits::Waits;
 pub use work::{Outlier, gpu_outlier, node_outlier};
 
 /// A core or a GPU with this load is as busy as real programs keep it.

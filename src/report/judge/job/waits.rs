@@ -8,24 +8,34 @@ use crate::report::run::{NodeRun, Run};
 use crate::report::settings::{FindingCode, Percent, Settings};
 use crate::report::words::{percent, some_of};
 
-fn kinds(settings: &Settings) -> [(FindingCode, Quantity, &'static str, Percent); 3] {
-    [
-        (FindingCode::CpuWait, Quantity::CpuWait, "a CPU", settings.cpu_wait),
-        (FindingCode::IoWait, Quantity::IoWait, "I/O", settings.io_wait),
-        (FindingCode::MemoryWait, Quantity::MemoryWait, "memory", settings.memory_wait),
-    ]
+/// A figure for each thing that a job's tasks can wait for. One that was not measured is 0.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Waits<T> {
+    pub cpu: T,
+    pub io: T,
+    pub memory: T,
 }
 
-/// The longest wait that is over its threshold. The shares of the time are in the order of [`kinds`].
-pub fn longest(shares: [f64; 3], settings: &Settings) -> Option<FindingCode> {
-    let each = kinds(settings).into_iter().zip(shares);
-    let over = each.filter(|((.., threshold), share)| *share > threshold.share());
-    over.max_by(|a, b| a.1.total_cmp(&b.1)).map(|((code, ..), _)| code)
+/// The longest wait that is over its threshold.
+pub fn longest(waited: Waits<f64>, of_seconds: f64, settings: &Settings) -> Option<FindingCode> {
+    let each = [
+        (FindingCode::CpuWait, waited.cpu, settings.cpu_wait),
+        (FindingCode::IoWait, waited.io, settings.io_wait),
+        (FindingCode::MemoryWait, waited.memory, settings.memory_wait),
+    ];
+    let over =
+        each.into_iter().filter(|(_, wait, threshold)| wait / of_seconds > threshold.share());
+    over.max_by(|a, b| a.1.total_cmp(&b.1)).map(|(code, ..)| code)
 }
 
 /// The longest wait comes first.
 pub fn findings(run: &Run, settings: &Settings) -> Vec<Finding> {
-    let found = kinds(settings).into_iter().filter_map(|kind| finding(run, kind, settings));
+    let kinds = [
+        (FindingCode::CpuWait, Quantity::CpuWait, "a CPU", settings.cpu_wait),
+        (FindingCode::IoWait, Quantity::IoWait, "I/O", settings.io_wait),
+        (FindingCode::MemoryWait, Quantity::MemoryWait, "memory", settings.memory_wait),
+    ];
+    let found = kinds.into_iter().filter_map(|kind| finding(run, kind, settings));
     let mut found: Vec<_> = found.collect();
     found.sort_by(|a, b| b.figure.total_cmp(&a.figure));
     found
