@@ -32,8 +32,11 @@ pub fn identify(pid: i32, locks: Vec<Lock>) -> io::Result<Sighting> {
     let (uid, parent) = (number("Uid")?, number("PPid")? as i32);
     let mut process = Process { pid, uid, command: read_name(&directory)?, job: None };
     if locks.iter().any(|lock| lock.kind == LockKind::Ticket) {
-        let threads = fs::read_dir(directory.join("task"))?.flatten().skip(1);
-        let mut names = threads.take(2).filter_map(|thread| read_name(thread.path()).ok());
+        let threads = fs::read_dir(directory.join("task"))?.skip(1).take(2);
+        let names = threads.map(|thread| read_name(thread?.path()));
+        // A thread that has ended must not pass for the end of the holder.
+        let names = names.filter(|name| !name.as_ref().is_err_and(has_ended));
+        let mut names = names.collect::<io::Result<Vec<_>>>()?.into_iter();
         process.command = names.next().unwrap_or(process.command);
         process.job =
             names.next().and_then(|name| Some(name.strip_prefix(JOB_THREAD_PREFIX)?.into()));
