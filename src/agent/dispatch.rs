@@ -29,7 +29,8 @@ pub struct Dispatcher {
 struct Credentials {
     uid: Option<u32>,
     /// pmproxy connects as its own user for any caller, so its uid says nothing of who is asking.
-    is_proxy: bool,
+    /// A client whose name cannot be read may be pmproxy too.
+    may_be_proxy: bool,
 }
 
 impl Dispatcher {
@@ -44,7 +45,7 @@ impl Dispatcher {
 
     /// The user who is asking, if that is known.
     fn user_of(&self, client: i32) -> Option<u32> {
-        self.clients.get(&client).filter(|credentials| !credentials.is_proxy)?.uid
+        self.clients.get(&client).filter(|credentials| !credentials.may_be_proxy)?.uid
     }
 
     fn may_serve(&self, name: PrivateName, client: i32) -> bool {
@@ -111,7 +112,8 @@ impl Provider for Dispatcher {
 
     fn client_has_pid(&mut self, client: i32, pid: u32) {
         let name = process::read_name(format!("/proc/{pid}"));
-        self.clients.entry(client).or_default().is_proxy = name.is_ok_and(|name| name == "pmproxy");
+        self.clients.entry(client).or_default().may_be_proxy =
+            !name.is_ok_and(|name| name != "pmproxy");
     }
 
     fn client_closed(&mut self, client: i32) {

@@ -1,6 +1,7 @@
 """Who gets the names of users' programs and jobs, from every source and in every file."""
 
 import re
+import resource
 import shutil
 import subprocess
 import urllib.request
@@ -175,6 +176,16 @@ def test_pmproxy_does_not_lend_its_credentials_to_its_callers(site):
         assert f'instname="{node.holder.pid}"' in page() and not secrets(page())
         node.configure("show_without_credentials = true")
         assert secrets(page()) == {HOLDER}
+
+
+def test_a_client_that_the_agent_cannot_tell_from_pmproxy_gets_no_commands(site):
+    node = site("rw").start()
+    pid = node.pmcd.agent_pid()
+    limits = resource.prlimit(pid, resource.RLIMIT_NOFILE)
+    resource.prlimit(pid, resource.RLIMIT_NOFILE, (3, limits[1]))
+    served = node.run(OTHER, "pminfo", "-f", "hwperf.lock.holder")
+    resource.prlimit(pid, resource.RLIMIT_NOFILE, limits)
+    assert f'"{node.holder.pid}"' in served and not secrets(served)
 
 
 def test_a_jetsons_processes_have_no_names_where_inits_proc_has_hidepid(pmcd):
