@@ -16,7 +16,7 @@ from harness import NOBODY, kernel, wait_for
 from harness.cgroups import Batch
 from harness.pmcd import Pmcd
 
-EVENTS, IDLE_SECONDS, SHORT_JOBS, TURNOVER_SECONDS = 8, 30, 5, 60
+EVENTS, IDLE_SECONDS, SHORT_JOBS, TURNOVER_SECONDS, RESTARTS = 8, 30, 5, 60, 10
 USAGE = "cpuacct", "memory"
 MODES = {"by cpuset": "", "exact": "exact = true\nmax_exact = 64"}
 
@@ -133,6 +133,22 @@ def print_turnover() -> None:
     print_table("One job ends and one starts each second", ["Jobs", "% of a core"], rows)
 
 
+def restart_row(jobs: int) -> list[object]:
+    """pmcd is stopped as systemd stops it, and so kills an agent that has not ended in 150 ms."""
+    kept = []
+    with node("by cpuset", *USAGE) as (pmcd, batch):
+        for number in range(jobs):
+            batch.add(f"job_{number}", number % CPUS)
+        for _ in range(RESTARTS):
+            wait_for_jobs(pmcd, jobs)
+            time.sleep(2)
+            before = pmcd.values("hwperf.job.appeared").items()
+            pmcd.terminate()
+            wait_for_jobs(pmcd.start(None), jobs)
+            kept.append(len(before & pmcd.values("hwperf.job.appeared").items()))
+    return [jobs, f"{kept.count(jobs)} of {RESTARTS}"]
+
+
 def churn_rows() -> Iterator[list[object]]:
     with node("exact") as (pmcd, batch):
         pid = pmcd.agent_pid()
@@ -162,6 +178,7 @@ def main() -> None:
         map(short_job_row, [0.3, 3]),
     )
     print_turnover()
+    print_table("Restarts of pmcd", ["Jobs", "All kept their totals"], map(restart_row, [32, 2000]))
     print_table("After short jobs", ["Jobs", "Descriptors", "Private memory, MB"], churn_rows())
 
 

@@ -3,6 +3,7 @@
 import fcntl
 import os
 import re
+import select
 import shlex
 import shutil
 import signal
@@ -86,11 +87,25 @@ class Pmcd:
         (self.dir / "extra.conf").write_text(f"linux 60 dso linux_init {library}\n")
 
     def halt(self) -> None:
-        """Ends pmcd and the agent, and keeps the files for another `start`."""
-        if self.process:
-            self.process.terminate()
-            self.process.wait(30)
-            self.process = None
+        """Ends pmcd, waits for the agent to stop, and keeps the files for another `start`.
+
+        pmcd is killed, which closes the agent's pipe. On SIGTERM it would close the pipe too, but
+        then kill the agent after 150 ms, and what a test saw would depend on the machine's load.
+        """
+        if not self.process:
+            return
+        agents = []
+        with suppress(LookupError, FileNotFoundError, ProcessLookupError):
+            agents.append(os.pidfd_open(self.agent_pid()))
+        self.process.kill()
+        self.process.wait(30)
+        self.process = None
+        for agent in agents:
+            has_ended, _, _ = select.select([agent], [], [], 30)
+            if not has_ended:
+                signal.pidfd_send_signal(agent, signal.SIGKILL)
+            os.close(agent)
+            assert has_ended, f"the agent has outlived pmcd:\n{self.log()}"
 
     def restart_agent(self) -> None:
         """Kills the agent. pmcd restarts one by itself once a minute, but at once on SIGHUP."""
@@ -116,8 +131,15 @@ class Pmcd:
             with suppress(PermissionError, ProcessLookupError):
                 os.setpriority(os.PRIO_PROCESS, thread, -10)
 
+    def terminate(self) -> None:
+        """Ends pmcd as systemd does. Unlike `halt`, it may cut the agent's stop short."""
+        if self.process:
+            self.process.terminate()
+            self.process.wait(30)
+            self.process = None
+
     def stop(self) -> None:
-        self.halt()
+        self.terminate()
         shutil.rmtree(self.dir)
 
     def write_config(self, text: str) -> None:
@@ -125,11 +147,14 @@ class Pmcd:
         draft.write_text(text)
         draft.replace(self.config)
 
+    def config_loads(self) -> int:
+        return int(self.values("hwperf.config.loads")[""])
+
     def reload(self, text: str) -> None:
         """Writes the config, and waits for the agent to load it."""
-        loads = self.value("hwperf.config.loads")
+        loads = self.config_loads()
         self.write_config(text)
-        wait_for(lambda: self.value("hwperf.config.loads") != loads, "the reload")
+        wait_for(lambda: self.config_loads() > loads, "the reload")
 
     def log(self, name: str = "hwperf") -> str:
         file = self.dir / f"log/{name}.log"

@@ -198,8 +198,7 @@ impl AgentState {
     }
 
     fn stop(&self) {
-        // The jobs source stops before those from which it takes its last readings.
-        self.stopped.call_once(|| self.sources.iter().rev().for_each(|source| source.stop()));
+        self.stopped.call_once(|| self.sources.stop());
     }
 }
 

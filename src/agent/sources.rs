@@ -134,7 +134,7 @@ impl Sources {
     }
 
     /// In the order of [`SOURCES`].
-    pub fn iter(&self) -> impl DoubleEndedIterator<Item = &dyn Source> {
+    pub fn iter(&self) -> impl Iterator<Item = &dyn Source> {
         SOURCES.iter().map(|row| (row.source)(self))
     }
 
@@ -146,5 +146,12 @@ impl Sources {
     pub fn configure(&self, config: &Config, companions: &Companions) {
         self.gaps.note(&config.perf);
         SOURCES.iter().for_each(|row| (row.configure)(self, config, companions));
+    }
+
+    /// The jobs source stops first. It has totals to save before pmcd kills the agent, and takes its
+    /// last readings from the others. Stopping it again does nothing.
+    pub fn stop(&self) {
+        self.jobs.stop();
+        self.iter().for_each(|source| source.stop());
     }
 }

@@ -80,7 +80,8 @@ pub trait Source: Send + Sync {
         None
     }
 
-    /// The program is ending. This may wait a second or two for a worker.
+    /// The program is ending. This may wait a second or two for a worker, but a pmcd that is
+    /// stopping kills the agent after 150 ms. So save first what the next agent cannot do without.
     fn stop(&self) {}
 }
 

@@ -15,6 +15,7 @@ const STOP_LIMIT: Duration = Duration::from_secs(2);
 struct Link<S> {
     /// `None` once the thread is to end.
     settings: Mutex<Option<Arc<S>>>,
+    told_to_end: Condvar,
     waker: Waker,
     has_ended: Mutex<bool>,
     ended: Condvar,
@@ -35,6 +36,7 @@ impl<S: Send + Sync + 'static> Worker<S> {
     ) -> io::Result<Self> {
         let link = Arc::new(Link {
             settings: Mutex::new(Some(Arc::new(settings))),
+            told_to_end: Condvar::new(),
             waker: Waker::new()?,
             has_ended: Mutex::new(false),
             ended: Condvar::new(),
@@ -71,6 +73,7 @@ impl<S: Send + Sync + 'static> Worker<S> {
 impl<S> Drop for Worker<S> {
     fn drop(&mut self) {
         *self.link.settings.lock() = None;
+        self.link.told_to_end.notify_all();
         self.link.waker.wake();
     }
 }
@@ -93,6 +96,12 @@ impl<S> Inbox<S> {
     /// Returns on new settings, a wake or a stop, when `other` is readable, or at the deadline.
     pub fn wait(&self, other: Option<BorrowedFd>, deadline: impl Into<Option<Instant>>) {
         self.0.waker.wait(other, deadline);
+    }
+
+    /// Sleeps to keep to a rate limit. Only a stop cuts that short.
+    pub fn pause_until(&self, deadline: Instant) {
+        let mut settings = self.0.settings.lock();
+        self.0.told_to_end.wait_while_until(&mut settings, |settings| settings.is_some(), deadline);
     }
 
     /// For other threads that have something for this one.
@@ -120,5 +129,20 @@ mod tests {
         assert_eq!(seen.recv(), Ok(2));
         worker.stop();
         assert_eq!(seen.try_recv(), Err(std::sync::mpsc::TryRecvError::Disconnected));
+    }
+
+    #[test]
+    fn a_stop_ends_a_pause_and_new_settings_do_not() {
+        let (sender, seen) = std::sync::mpsc::channel();
+        let run = move |inbox: Inbox<u32>| {
+            sender.send(inbox.settings()).unwrap();
+            inbox.pause_until(Instant::now() + Duration::from_secs(3600));
+            sender.send(inbox.settings()).unwrap();
+        };
+        let worker = Worker::spawn("test", 1, run).unwrap();
+        assert_eq!(seen.recv(), Ok(Some(1.into())));
+        worker.configure(2);
+        drop(worker);
+        assert_eq!(seen.recv_timeout(Duration::from_secs(60)), Ok(None));
     }
 }

@@ -86,6 +86,43 @@ def test_a_running_job_keeps_its_totals_across_a_stop_but_not_a_crash(pmcd, batc
     assert third["appeared"] > second["appeared"] and pmcd.value(f"{ENDED}.count") == 0
 
 
+def test_jobs_are_saved_before_their_cgroups_are_read_since_pmcd_soon_kills_the_agent(pmcd, batch):
+    config = CONFIG + FAULTS + batch.config()
+    pmcd.start(config)
+    batch.add("job_0")
+    wait_for_values(pmcd, "count", {"": 1})
+    batch.end("job_0")
+    wait_for(lambda: list(pmcd.dir.rglob("jobs.*")), "the ended run to be saved")
+    batch.add("job_1", min(os.sched_getaffinity(0)))
+    workload = batch.run("job_1")
+    before = wait_for_usage(pmcd, "job_1", "event.faults.value")
+    workload.fault(20_000)
+    # The agent's last step replaces the file, so a second link keeps what a kill would leave.
+    file, link = state_file(pmcd), pmcd.dir / "link"
+    link.hardlink_to(file)
+    pmcd.halt()
+    if_killed, if_left_alone = link.read_text(), file.read_text()
+
+    file.write_text(if_killed)
+    pmcd.start(config)
+    after = wait_for_usage(pmcd, "job_1", "event.faults.value")
+    assert after["event.faults.value"] >= before["event.faults.value"] + 20_000
+    assert after["appeared"] == before["appeared"]
+    batch.end("job_1")
+
+    def final_totals(saved):
+        pmcd.halt()
+        file.write_text(saved)
+        pmcd.start(config)
+        wait_for_values(pmcd, "ended.count", {"": 2})
+        [run] = (run for run in pmcd.values(f"{ENDED}.id") if run.startswith("job_1@"))
+        return {name: pmcd.value(f"{ENDED}.{name}", run) for name in ("age", "unread_time")}
+
+    first, second = final_totals(if_killed), final_totals(if_left_alone)
+    assert first["unread_time"] > 0
+    assert first["age"] < second["age"] - second["unread_time"]
+
+
 def test_a_damaged_or_unwritable_state_file_costs_only_itself(pmcd, fake_slurm):
     for number in 1, 2:
         run_job(pmcd, fake_slurm, number)

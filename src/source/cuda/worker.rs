@@ -94,7 +94,7 @@ impl ProgramReceiver {
             if self.links.roster.lock().is_empty() != was_empty {
                 (self.links.context.wake)();
             }
-            thread::sleep(limit.ready_at(now) - now);
+            inbox.pause_until(limit.ready_at(now));
             let deadline = [retry, greeting, look, expiry].into_iter().flatten().min();
             inbox.wait(Some(self.epoll.0.as_fd()), deadline);
         }

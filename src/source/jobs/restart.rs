@@ -180,12 +180,7 @@ impl Restart {
         }
     }
 
-    /// Saves the running jobs as the agent stops.
-    pub fn save_running<'a>(
-        mut self,
-        jobs: impl Iterator<Item = StoppedJob<'a>>,
-        accounting: &Accounting,
-    ) {
+    pub fn describe<'a>(&self, jobs: impl Iterator<Item = StoppedJob<'a>>) -> RunningJobs {
         let mut entries = Vec::new();
         for StoppedJob { job, earlier, present, history, progress, if_gone } in jobs {
             if job.record.is_some() {
@@ -202,19 +197,23 @@ impl Restart {
                 if_gone,
             })));
         }
+        RunningJobs(entries)
+    }
+
+    /// Saves all that is not yet in the file, in one write that does not wait for the disk.
+    pub fn append_at_stop(&mut self, running: RunningJobs, accounting: &Accounting) {
+        let ended = accounting.take_new_ended().0.into_iter().map(Entry::Ended);
         // These are left if this agent has never made a whole scan.
-        entries.extend(self.running.drain(..).map(|job| Entry::Running(Box::new(job))));
-        let mut all = self.needed_entries(accounting);
-        let Some(file) = &mut self.file else { return };
-        // Appending does not wait for the disk, so it is done first.
-        let has_spare_entries = file.entries > all.len();
-        if !entries.is_empty() {
-            file.append(&entries);
-        }
-        if has_spare_entries || file.is_faulty {
-            all.extend(entries);
-            file.replace(&all);
-        }
+        let not_found = self.running.drain(..).map(|job| Entry::Running(Box::new(job)));
+        let entries = ended.chain(running.0).chain(not_found).collect();
+        self.append(entries);
+    }
+
+    /// Leaves the file with only what the next agent needs. The old file stands until that is done.
+    pub fn replace_at_stop(mut self, running: RunningJobs, accounting: &Accounting) {
+        let mut entries = self.needed_entries(accounting);
+        entries.extend(running.0);
+        self.file.iter_mut().for_each(|file| file.replace(&entries));
     }
 
     fn needed_entries(&self, accounting: &Accounting) -> Vec<Entry> {
@@ -228,6 +227,9 @@ impl Restart {
         }
     }
 }
+
+/// The entries that let the next agent take up the running jobs.
+pub struct RunningJobs(Vec<Entry>);
 
 /// A running job at the moment at which the agent stops.
 pub struct StoppedJob<'a> {

@@ -15,7 +15,7 @@ use super::discovery::tracker::{Departure, JobId};
 use super::discovery::watch::CgroupWatches;
 use super::gpu_follower::GpuFollower;
 use super::health;
-use super::restart::{Restart, StoppedJob};
+use super::restart::{Restart, RunningJobs, StoppedJob};
 use super::settings::Settings;
 use super::usage::meter::UsageMeter;
 use super::usage::total::UsageTotal;
@@ -120,12 +120,10 @@ impl JobsWorker {
             }
             let cost = self.pass_cpu_time().saturating_sub(cpu_time);
             passes.spend(now, (cost * DUTY).clamp(COSTS.0, COSTS.1));
-            std::thread::sleep(passes.ready_at(now).saturating_duration_since(Instant::now()));
+            self.inbox.pause_until(passes.ready_at(now));
             self.wait();
         }
-        if let Some(settings) = last_settings {
-            self.stop(&settings, changed);
-        }
+        self.stop(last_settings, changed);
     }
 
     /// The thread's CPU time so far, without that of the follow-ups, which have their own limit.
@@ -227,7 +225,8 @@ impl JobsWorker {
             self.slots.forget(id);
             self.restart.forget_steps(&job);
             self.user_names.forget(id, &mut job.info);
-            let (mut usage, last) = self.links.meter.take(id);
+            let (mut usage, last) = self.links.meter.totals(id);
+            self.links.meter.forget(id);
             last.inspect(|last| usage.add(last));
             let abandoned_since = job.occupancy.abandoned_since().filter(|_| job.info.is_abandoned);
             changes.push(match has_ended {
@@ -262,7 +261,7 @@ impl JobsWorker {
         let JobsLinks { accounting, perf, context, .. } = &*self.links;
         let (plan, start, tracker) = (perf.cgroup_plan(), Instant::now(), &mut self.finder.tracker);
         for id in self.slots.due(tracker, &plan) {
-            if start.elapsed() > OPENING_SLICE {
+            if start.elapsed() > OPENING_SLICE || self.inbox.settings().is_none() {
                 self.is_unfinished = true;
                 return;
             }
@@ -291,23 +290,40 @@ impl JobsWorker {
         });
     }
 
-    /// Takes in the last events, and saves every job for the next agent.
-    fn stop(mut self, settings: &Settings, changed: Changed) {
-        self.find_jobs(settings, false, Instant::now());
-        self.enter_jobs(settings, false, changed);
+    /// Saves every job for the next agent.
+    ///
+    /// A pmcd that is stopping kills the agent after 150 ms, and reading the cgroups may take longer.
+    /// So the jobs are first saved as they were last read, and then again with the last events and
+    /// fresh readings. If the agent is killed between the two, the first stands.
+    fn stop(mut self, settings: Option<Arc<Settings>>, changed: Changed) {
+        self.links.accounting.charge_up_to_now();
+        self.restart.append_at_stop(self.running_jobs(), &self.links.accounting);
+        // The file must not be replaced while it has jobs that this agent has yet to take up.
+        let fresh = settings.filter(|_| self.has_resumed).map(|settings| {
+            self.find_jobs(&settings, false, Instant::now());
+            self.enter_jobs(&settings, false, changed);
+            self.finder.tracker.entries.keys().for_each(|&id| self.links.meter.read_now(id));
+            self.links.accounting.charge_up_to_now();
+            self.running_jobs()
+        });
+        // No fetch may be given higher totals than those that the next agent starts from.
+        let ids = self.finder.tracker.entries.keys().copied();
+        self.links.accounting.change_jobs(ids.map(JobChange::Forgotten).collect(), changed);
+        if let Some(fresh) = fresh {
+            self.restart.replace_at_stop(fresh, &self.links.accounting);
+        }
+    }
+
+    /// The running jobs as they stand. This reads no file.
+    fn running_jobs(&self) -> RunningJobs {
         let JobsLinks { accounting, meter, .. } = &*self.links;
-        accounting.charge_up_to_now();
-        self.restart.save_ended(accounting, Instant::now());
-        let jobs = &self.finder.tracker.entries;
-        let stopped = jobs.iter().filter_map(|(&id, job)| {
-            let history = meter.read_history(id);
-            let (earlier, present) = meter.take(id);
+        self.restart.describe(self.finder.tracker.entries.iter().filter_map(|(&id, job)| {
+            let (earlier, present) = meter.totals(id);
             let mut usage = earlier;
             present.inspect(|present| usage.add(present));
             let (progress, if_gone) = accounting.progress_of(id, usage)?;
+            let history = meter.history(id);
             Some(StoppedJob { job, earlier, present, history, progress, if_gone })
-        });
-        self.restart.save_running(stopped, accounting);
-        accounting.change_jobs(jobs.keys().copied().map(JobChange::Forgotten).collect(), changed);
+        }))
     }
 }

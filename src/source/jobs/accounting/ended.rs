@@ -72,6 +72,9 @@ impl EndedRun {
         let event_times = inputs()
             .filter(|input| !metrics::is_fixed(input.target) && input.kind == InputKind::Elapsed);
         let least = event_times.filter_map(|input| final_total(job, input)).min();
+        let event_time = least.map(|time| (metrics::EVENTS_ENABLED, time.into()));
+        let has_usage = usage.usage != Default::default();
+        let unread = has_usage.then(|| (metrics::UNREAD_TIME, nanoseconds(usage.unread)));
         let start = since_epoch(job.info.start.unwrap_or(clocks.wall)).as_secs();
         let mut run = Self {
             run: job.info.run,
@@ -79,7 +82,7 @@ impl EndedRun {
             job_instance: job.info.instance,
             values: Vec::new(),
         };
-        run.add_values(values.chain(least.map(|time| (metrics::EVENTS_ENABLED, time.into()))));
+        run.add_values(values.chain(event_time).chain(unread));
         run
     }
 
@@ -88,9 +91,7 @@ impl EndedRun {
         let mut run = Self::without_end(job, usage, clocks, cpu_inputs);
         let empty_time = abandoned_since.map(|since| clocks.now.saturating_duration_since(since));
         let end = since_epoch(clocks.wall).saturating_sub(empty_time.unwrap_or_default());
-        let has_usage = usage.usage != Default::default();
-        let unread = has_usage.then(|| (metrics::UNREAD_TIME, nanoseconds(usage.unread)));
-        run.add_values([(metrics::END, end.as_secs_f64().into())].into_iter().chain(unread));
+        run.add_values([(metrics::END, end.as_secs_f64().into())].into_iter());
         run
     }
 

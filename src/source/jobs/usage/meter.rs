@@ -128,23 +128,30 @@ impl UsageMeter {
         std::mem::take(&mut self.state.emptied.lock())
     }
 
-    /// Stops following a job. Gives what it used in its earlier cgroups, and in its last one.
-    pub fn take(&self, id: JobId) -> (UsageTotal, Option<UsageTotal>) {
+    /// What a job has used in its earlier cgroups, and in its present one until the last reading.
+    pub fn totals(&self, id: JobId) -> (UsageTotal, Option<UsageTotal>) {
+        let jobs = self.state.jobs.lock();
+        let earlier = jobs.all.get(&id).map(|job| job.earlier).unwrap_or_default();
+        (earlier, jobs.cgroup(id).map(|cgroup| cgroup.total(Instant::now())))
+    }
+
+    /// What the next agent has to be told of a job's cgroup.
+    pub fn history(&self, id: JobId) -> CgroupHistory {
+        self.state.jobs.lock().cgroup(id).map(MeteredCgroup::history).unwrap_or_default()
+    }
+
+    pub fn read_now(&self, id: JobId) {
+        self.state.jobs.lock().read(id, None);
+    }
+
+    /// Stops following a job.
+    pub fn forget(&self, id: JobId) {
         let mut jobs = self.state.jobs.lock();
-        let job = jobs.all.remove(&id);
+        jobs.all.remove(&id);
         jobs.timed.remove(&id);
         if jobs.all.is_empty() {
             *self.thread.lock() = None;
         }
-        let parts = |job: MeteredJob| (job.earlier, job.cgroup.map(|c| c.total(Instant::now())));
-        job.map(parts).unwrap_or_default()
-    }
-
-    /// Reads a job for the last time, and gives what the next agent has to be told of its cgroup.
-    pub fn read_history(&self, id: JobId) -> CgroupHistory {
-        let mut jobs = self.state.jobs.lock();
-        jobs.read(id, None);
-        jobs.cgroup(id).map(MeteredCgroup::history).unwrap_or_default()
     }
 
     /// Starts the thread unless it is running. If it cannot be started, the next call tries again.
