@@ -114,7 +114,8 @@ def test_a_logger_survives_a_restart_without_its_metrics(pmcd, next_config):
     pmcd.start(events("gone"))
     pmcd.wait_for_state("perf", "ok", "degraded", "failed")
     with pmcd.logger("hwperf.event", "hwperf.pid") as archive:
-        wait_for(lambda: "gone" in (pmcd.state_dir / "names").read_text(), "the stored names")
+        names = pmcd.state_dir / "names"
+        wait_for(lambda: names.exists() and "gone" in names.read_text(), "the stored names")
         # pmlogger exits if the agent dies during its look-ups, which follow the first sample and
         # any reload. So the first is over, and a stopped agent cannot reload.
         wait_for(lambda: samples() > 1, "two samples")

@@ -43,6 +43,8 @@ def test_check_passes_under_the_lock_and_fails_on_a_bad_config_or_no_agent(pmcd)
 
 def test_check_notices_a_stopped_agent(pmcd):
     pid = pmcd.start(QUIET).agent_pid()
+    # The agent answers pmcd before it has written its first status.
+    assert check(pmcd) == (0, "")
     os.kill(pid, signal.SIGSTOP)
     try:
         wait_for(lambda: kernel.status(pid, "State").startswith("T"), "the agent to stop")
