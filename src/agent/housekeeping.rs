@@ -41,6 +41,8 @@ pub struct Housekeeping {
     pub watch: ConfigWatch,
     /// Those of the config in effect.
     pub companions: Companions,
+    /// The status that was last written, and the file that has it.
+    pub written: Option<(Arc<File>, String)>,
 }
 
 impl Housekeeping {
@@ -71,7 +73,6 @@ impl Housekeeping {
     pub fn run(mut self) {
         let mut passes = RateLimit::new(Duration::from_secs(2));
         let mut logged = Status::default();
-        let mut written = None;
         let mut retries = Backoff::new(RETRY, LONGEST_RETRY);
         let mut retry_at = self.companions.timed_out.then(|| Instant::now() + retries.next_wait());
         while !signal::take(STOP) {
@@ -92,12 +93,13 @@ impl Housekeeping {
             if self.builder.follow(&self.agent.sources, &self.agent.namespace) {
                 heap::release_free_memory();
             }
-            let saved = self.ids.save().and(self.builder.names.save());
-            let is_unsaved = saved.inspect_err(|error| log::warn!("{error}")).is_err();
             let status = Status::of(&self.agent);
             log_changes(&logged, &status);
-            self.write(&status, &mut written);
+            self.write(&status);
             logged = status;
+            // These wait for the disk, so they come after the status.
+            let saved = self.ids.save().and(self.builder.names.save());
+            let is_unsaved = saved.inspect_err(|error| log::warn!("{error}")).is_err();
 
             let deadlines = [tick, retry_at, is_unsaved.then_some(now + RETRY)];
             let deadline =
@@ -111,14 +113,14 @@ impl Housekeeping {
         sys::exit_now();
     }
 
-    fn write(&self, status: &Status, written: &mut Option<(Arc<File>, String)>) {
+    pub fn write(&mut self, status: &Status) {
         let Some(file) = self.agent.lock.lock().status_file.clone() else {
-            *written = None;
+            self.written = None;
             return;
         };
         let line = serde_json::to_string(status).unwrap_or_default() + "\n";
-        if !written.as_ref().is_some_and(|(f, l)| Arc::ptr_eq(f, &file) && *l == line) {
-            *written = agent_file::write(&file, &line).is_ok().then_some((file, line));
+        if !self.written.as_ref().is_some_and(|(f, l)| Arc::ptr_eq(f, &file) && *l == line) {
+            self.written = agent_file::write(&file, &line).is_ok().then_some((file, line));
         }
     }
 }

@@ -142,8 +142,11 @@ impl Agent {
             file,
             watch,
             companions: Companions::default(),
+            written: None,
         };
         housekeeping.apply(config);
+        // The status tells the next agent which holds to honour, should this one be killed at once.
+        housekeeping.write(&status::Status::of(&agent));
         thread::spawn("housekeeping", move || housekeeping.run())?;
         Ok(RunningAgent(agent))
     }

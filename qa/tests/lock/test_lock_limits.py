@@ -129,6 +129,8 @@ def test_one_resource_is_taken_back_while_a_younger_hold_keeps_the_other(agent, 
             agent.wait_for_held(False, "gpu")
             assert_released(agent)
             assert not any(agent.values("hwperf.event.clock.enabled").values())
+            # The next agent learns of the replaced lockfile from the status, which this waits for.
+            agent.tool("status")
             agent.restart_agent()
         set_lock(agent, 'max_hold = "3s"')
         wait_until_counting(agent)

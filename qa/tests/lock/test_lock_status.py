@@ -43,8 +43,6 @@ def test_check_passes_under_the_lock_and_fails_on_a_bad_config_or_no_agent(pmcd)
 
 def test_check_notices_a_stopped_agent(pmcd):
     pid = pmcd.start(QUIET).agent_pid()
-    # The agent answers pmcd before it has written its first status.
-    assert check(pmcd) == (0, "")
     os.kill(pid, signal.SIGSTOP)
     try:
         wait_for(lambda: kernel.status(pid, "State").startswith("T"), "the agent to stop")
@@ -134,8 +132,6 @@ def test_a_moved_lockfile_is_found_without_the_config_and_by_its_old_name(agent)
 
 
 def test_with_no_word_of_the_agent_an_unreadable_config_is_a_failure(agent):
-    # The agent has written its file once it has answered.
-    agent.tool("status")
     agent.halt()
     agent.config.chmod(0o600)
     assert tool_as(agent, NOBODY, "lock", "true").returncode == 0
