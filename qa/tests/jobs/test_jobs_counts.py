@@ -268,9 +268,11 @@ def test_a_thousand_short_jobs_leave_nothing_behind(pmcd, batch):
             wait_for_values(pmcd, "id", {})
 
     def held():
-        # The lock's threads have files of /proc open now and then.
+        # The lock's threads have files of /proc open now and then, and a draft is open until saved.
         opened = {
-            fd: to for fd, to in kernel.descriptors(pid).items() if not to.startswith("/proc")
+            fd: to
+            for fd, to in kernel.descriptors(pid).items()
+            if not to.startswith("/proc") and not to.endswith(".new")
         }
         inotifies = [fd for fd, target in opened.items() if "inotify" in target]
         watches = "".join(Path(f"/proc/{pid}/fdinfo/{fd}").read_text() for fd in inotifies)

@@ -165,6 +165,7 @@ def test_the_files_of_cgroup_v2_are_read_and_steps_add_up(pmcd, fake_slurm):
 
     fake_slurm.prolog(1, 1000)
     run_step(100)
+    wait_for_values(pmcd, "wait.cpu", {"job_1": 7000})
     fake_slurm.end("job_1")
     wait_for_values(pmcd, "memory.resident", {})
     run_step(20)

@@ -253,6 +253,9 @@ class Pmie:
 
 def test_pmie_rules_for_a_server(pmcd):
     node = FullNode(pmcd, gpus=4)
+    # pmie keeps an instance's first name, which is the uid until the name service has answered.
+    with pmcd.locked("cpu"):
+        wait_for(lambda: "root" in pmcd.values("hwperf.lock.user.count"), "the user's name")
     with Pmie(pmcd) as pmie:
         pmie.settle()
         node.gpus.xid(1, 79)
