@@ -51,7 +51,9 @@ def greet(client, files, greeting=GREETING):
 
 
 def descriptors(agent):
-    return len(os.listdir(f"/proc/{agent.agent_pid()}/fd"))
+    """Leaves out the epoll and inotify instances, which a thread that is still starting may add."""
+    targets = kernel.descriptors(agent.agent_pid()).values()
+    return sum(not target.startswith("anon_inode:") for target in targets)
 
 
 def test_rubbish_is_refused_and_leaves_nothing_behind(agent):
@@ -164,7 +166,7 @@ def test_a_client_that_says_nothing_is_dropped(agent):
 
 def test_the_agent_sleeps_while_a_program_counts(agent):
     pid = agent.agent_pid()
-    [worker] = kernel.threads_named(pid, "cuda")
+    [worker] = wait_for(lambda: kernel.threads_named(pid, "cuda"), "the thread to start")
 
     def switches():
         return int(kernel.status(pid, "voluntary_ctxt_switches", worker))

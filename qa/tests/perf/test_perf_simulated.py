@@ -226,7 +226,7 @@ def test_a_group_that_never_runs_is_split_without_any_client(pmcd):
     node.start(FRESH + 'presets = ["ipc", "flops"]')
     wait_for(lambda: node.kernel.on_now > 16, "the split")
     counting(pmcd, "hwperf.cpu.flops", 16)
-    assert "split the groups on CPU 3" in reason(pmcd)
+    wait_for(lambda: "split the groups on CPU 3" in reason(pmcd), "a report")
     assert true_rate(pmcd, "cpu3") == pytest.approx(3e9, rel=1e-4)
 
     node.pin(0)

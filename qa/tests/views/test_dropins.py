@@ -260,7 +260,8 @@ def test_pmie_rules_for_a_server(pmcd):
         pmie.settle()
         node.gpus.xid(1, 79)
         pmie.expect("New GPU XID error [gpu1]@")
-        node.gpus.set(0, ecc_dbe=1)
+        # A single error could fall between two samples of which one has no value.
+        node.gpus.grow(0, ecc_dbe=1)
         pmie.expect("New uncorrectable GPU memory error [gpu0]@")
         node.gpus.set(2, throttle_reasons=0x20)
         pmie.expect("GPU is throttled by heat [gpu2]@")
