@@ -260,7 +260,7 @@ def test_pmie_rules_for_a_server(pmcd):
         pmie.settle()
         node.gpus.xid(1, 79)
         pmie.expect("New GPU XID error [gpu1]@")
-        # A single error could fall between two samples of which one has no value.
+        # After a late reading the agent withholds counters for a sample, which hides a single step.
         node.gpus.grow(0, ecc_dbe=1)
         pmie.expect("New uncorrectable GPU memory error [gpu0]@")
         node.gpus.set(2, throttle_reasons=0x20)
