@@ -16,26 +16,50 @@ pub struct Waits<T> {
     pub memory: T,
 }
 
+struct WaitKind {
+    code: FindingCode,
+    quantity: Quantity,
+    resource: &'static str,
+    threshold: Percent,
+    figure_in: fn(Waits<f64>) -> f64,
+}
+
+fn kinds(settings: &Settings) -> [WaitKind; 3] {
+    [
+        WaitKind {
+            code: FindingCode::CpuWait,
+            quantity: Quantity::CpuWait,
+            resource: "a CPU",
+            threshold: settings.cpu_wait,
+            figure_in: |waits| waits.cpu,
+        },
+        WaitKind {
+            code: FindingCode::IoWait,
+            quantity: Quantity::IoWait,
+            resource: "I/O",
+            threshold: settings.io_wait,
+            figure_in: |waits| waits.io,
+        },
+        WaitKind {
+            code: FindingCode::MemoryWait,
+            quantity: Quantity::MemoryWait,
+            resource: "memory",
+            threshold: settings.memory_wait,
+            figure_in: |waits| waits.memory,
+        },
+    ]
+}
+
 /// The longest wait that is over its threshold.
 pub fn longest(waited: Waits<f64>, of_seconds: f64, settings: &Settings) -> Option<FindingCode> {
-    let each = [
-        (FindingCode::CpuWait, waited.cpu, settings.cpu_wait),
-        (FindingCode::IoWait, waited.io, settings.io_wait),
-        (FindingCode::MemoryWait, waited.memory, settings.memory_wait),
-    ];
-    let over =
-        each.into_iter().filter(|(_, wait, threshold)| wait / of_seconds > threshold.share());
-    over.max_by(|a, b| a.1.total_cmp(&b.1)).map(|(code, ..)| code)
+    let share = |kind: &WaitKind| (kind.figure_in)(waited) / of_seconds;
+    let over = kinds(settings).into_iter().filter(|kind| share(kind) > kind.threshold.share());
+    over.max_by(|a, b| share(a).total_cmp(&share(b))).map(|kind| kind.code)
 }
 
 /// The longest wait comes first.
 pub fn findings(run: &Run, settings: &Settings) -> Vec<Finding> {
-    let kinds = [
-        (FindingCode::CpuWait, Quantity::CpuWait, "a CPU", settings.cpu_wait),
-        (FindingCode::IoWait, Quantity::IoWait, "I/O", settings.io_wait),
-        (FindingCode::MemoryWait, Quantity::MemoryWait, "memory", settings.memory_wait),
-    ];
-    let found = kinds.into_iter().filter_map(|kind| finding(run, kind, settings));
+    let found = kinds(settings).into_iter().filter_map(|kind| finding(run, kind, settings));
     let mut found: Vec<_> = found.collect();
     found.sort_by(|a, b| b.figure.total_cmp(&a.figure));
     found
@@ -43,7 +67,7 @@ pub fn findings(run: &Run, settings: &Settings) -> Vec<Finding> {
 
 fn finding(
     run: &Run,
-    (code, quantity, resource, threshold): (FindingCode, Quantity, &str, Percent),
+    WaitKind { code, quantity, resource, threshold, .. }: WaitKind,
     settings: &Settings,
 ) -> Option<Finding> {
     let share = |node: &NodeRun| {
