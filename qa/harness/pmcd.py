@@ -94,6 +94,8 @@ class Pmcd:
         """
         if not self.process:
             return
+        # `kernel.is_running` is false once the main thread has ended, while others may still have
+        # the agent's locks. A pidfd waits for them all.
         agents = []
         with suppress(LookupError, FileNotFoundError, ProcessLookupError):
             agents.append(os.pidfd_open(self.agent_pid()))
@@ -217,6 +219,11 @@ class Pmcd:
             wait_for(lambda: self.value("hwperf.source.state", source) in states, f"{states}")
         except TimeoutError as error:
             raise TimeoutError(f"{error}: {self.fetch('hwperf.source')}") from None
+
+    def wait_until_stored(self, file: str, name: str) -> None:
+        """The agent serves a name before it has stored it in a file of its state directory."""
+        stored = self.state_dir / file
+        wait_for(lambda: stored.exists() and name in stored.read_text(), f"{name} in {stored}")
 
     def wait_for_held(self, held: bool, kind: str = "cpu") -> None:
         wait_for(lambda: self.value("hwperf.lock.held", kind) == held, f"{kind} held={held}")

@@ -114,7 +114,7 @@ def test_a_logger_survives_a_restart_without_its_metrics(pmcd, next_config):
     pmcd.start(events("gone"))
     pmcd.wait_for_state("perf", "ok", "degraded", "failed")
     with pmcd.logger("hwperf.event", "hwperf.pid") as archive:
-        wait_until_stored(pmcd, "names", "gone")
+        pmcd.wait_until_stored("names", "gone")
         # pmlogger exits if the agent dies during its look-ups, which follow the first sample and
         # any reload. So the first is over, and a stopped agent cannot reload.
         wait_for(lambda: samples() > 1, "two samples")
@@ -127,12 +127,6 @@ def test_a_logger_survives_a_restart_without_its_metrics(pmcd, next_config):
     assert not pmcd.has("hwperf.event.gone.value")
 
 
-def wait_until_stored(pmcd, file, name):
-    """The agent serves a name before it has stored it."""
-    stored = pmcd.state_dir / file
-    wait_for(lambda: stored.exists() and name in stored.read_text(), f"{name} in {stored}")
-
-
 def test_identifiers_survive_edits_restarts_and_lost_state(pmcd):
     def describe():
         return pmcd.pminfo("-md", "hwperf.event.b", "hwperf.cpu")
@@ -141,7 +135,7 @@ def test_identifiers_survive_edits_restarts_and_lost_state(pmcd):
     first = describe()
     pmcd.reload(events("a", "b", "c"))
     assert describe() == first
-    wait_until_stored(pmcd, "ids", " b\n")
+    pmcd.wait_until_stored("ids", " b\n")
     pmcd.halt()
     (pmcd.state_dir / "ids").unlink()
     pmcd.start(events("z", "b"))
@@ -161,7 +155,7 @@ def test_names_that_collide_keep_their_ids(pmcd):
     pmcd.reload(config)
     first = ids()
     assert len(set(first.values())) == len(first) > len(names)
-    wait_until_stored(pmcd, "ids", " e1\n")
+    pmcd.wait_until_stored("ids", " e1\n")
     pmcd.halt()
     pmcd.start(config)
     assert ids() == first
@@ -267,7 +261,7 @@ def test_as_another_user_it_reopens_events_and_answers_the_lock(pmcd, root):
     assert capabilities(pmcd, "CapPrm") <= {SYS_ADMIN, PERFMON}
     pmcd.reload(events("late"))
     wait_for(lambda: pmcd.values("hwperf.event.late.value"), "values")
-    wait_until_stored(pmcd, "ids", "late")
+    pmcd.wait_until_stored("ids", "late")
     assert "released" in pmcd.tool("lock", "sh", "-c", f"sleep 1; {TOOL} status").stdout
     pmcd.lockfile.unlink()
     assert "Permission denied" in wait_for(lambda: pmcd.value("hwperf.lock.error"), "the reason")

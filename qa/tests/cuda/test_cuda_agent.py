@@ -51,12 +51,12 @@ def greet(client, files, greeting=GREETING):
 
 
 def descriptors(agent):
-    """Leaves out the epoll and inotify instances, which a thread that is still starting may add."""
-    targets = kernel.descriptors(agent.agent_pid()).values()
-    return sum(not target.startswith("anon_inode:") for target in targets)
+    return len(kernel.descriptors(agent.agent_pid()))
 
 
 def test_rubbish_is_refused_and_leaves_nothing_behind(agent):
+    # The jobs thread opens descriptors of its own as it starts.
+    wait_for(lambda: agent.value("hwperf.job.source.state") != "starting", "the jobs thread")
     before, noise = descriptors(agent), random.Random(417)
     with (
         ExitStack() as stack,

@@ -268,11 +268,9 @@ def test_a_thousand_short_jobs_leave_nothing_behind(pmcd, batch):
             wait_for_values(pmcd, "id", {})
 
     def held():
-        # The lock's threads have files of /proc open now and then, and a draft is open until saved.
+        # The lock's threads have files of /proc open now and then.
         opened = {
-            fd: to
-            for fd, to in kernel.descriptors(pid).items()
-            if not to.startswith("/proc") and not to.endswith(".new")
+            fd: to for fd, to in kernel.descriptors(pid).items() if not to.startswith("/proc")
         }
         inotifies = [fd for fd, target in opened.items() if "inotify" in target]
         watches = "".join(Path(f"/proc/{pid}/fdinfo/{fd}").read_text() for fd in inotifies)
@@ -283,6 +281,8 @@ def test_a_thousand_short_jobs_leave_nothing_behind(pmcd, batch):
 
     wait_for_values(pmcd, "source.state", {"": "absent"})
     let_agent_catch_up(pmcd)
+    # This is the last file that a new agent has open while it saves it.
+    pmcd.wait_until_stored("names", "faults")
     at_rest = held()
     come_and_go(0, 200)
     warm = heap_kib()
